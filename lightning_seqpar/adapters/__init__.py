@@ -1,0 +1,1 @@
+"""Swaps that make unmodified models context-parallel."""

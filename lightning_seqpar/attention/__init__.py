@@ -1,0 +1,1 @@
+"""Ring, Ulysses and hybrid attention over a layout."""

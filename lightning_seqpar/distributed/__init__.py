@@ -1,0 +1,1 @@
+"""The mesh, differentiable collectives, tensor parallelism and FSDP."""

@@ -1,0 +1,97 @@
+"""The data x context x tensor mesh, as one rank sees it."""
+
+import functools
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from lightning_seqpar.distributed.collectives import Group, group_rank, group_size, raw_all_reduce
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """This rank's groups. ``None`` is a group of one, so ``Mesh()`` is a single device.
+
+    Global rank = (data rank x context size + context rank) x tensor size + tensor rank.
+    """
+
+    data: Group = None
+    context: Group = None
+    tensor: Group = None
+    data_context: Group = None
+    # The context x tensor ranks, which all read the same batch.
+    peers: Group = None
+    device_mesh: DeviceMesh | None = None
+
+    @property
+    def data_rank(self) -> int:
+        return group_rank(self.data)
+
+    @property
+    def data_size(self) -> int:
+        return group_size(self.data)
+
+    @property
+    def context_rank(self) -> int:
+        return group_rank(self.context)
+
+    @property
+    def context_size(self) -> int:
+        return group_size(self.context)
+
+    @property
+    def tensor_rank(self) -> int:
+        return group_rank(self.tensor)
+
+    @property
+    def tensor_size(self) -> int:
+        return group_size(self.tensor)
+
+    def __deepcopy__(self, memo: dict) -> "Mesh":
+        return self
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, number + 1) if number % candidate == 0]
+
+
+def mesh_shape(world_size: int, context_size: int | str, tensor_size: int) -> tuple[int, int, int]:
+    """The data, context and tensor sizes."""
+    if world_size % tensor_size:
+        raise ValueError(
+            f"`tensor_parallel_size={tensor_size}` does not divide the {world_size} devices. "
+            f"Choose from {divisors(world_size)}."
+        )
+    left = world_size // tensor_size
+    context = context_size if isinstance(context_size, int) else left
+    if left % context:
+        raise ValueError(
+            f"`context_parallel_size={context}` x `tensor_parallel_size={tensor_size}` does not divide the "
+            f"{world_size} devices. Choose a `context_parallel_size` from {divisors(left)}."
+        )
+    return left // context, context, tensor_size
+
+
+def build_mesh(device: torch.device, shape: tuple[int, int, int], timeout: timedelta | None = None) -> Mesh:
+    """The mesh over all ranks of the default group. Every rank must call this."""
+    return _build_mesh(dist.group.WORLD, device, shape, timeout)
+
+
+# Process groups hold sockets and device memory until the job ends, so later Trainers reuse them.
+@functools.lru_cache(maxsize=16)
+def _build_mesh(world: Group, device: torch.device, shape: tuple[int, int, int], timeout: timedelta | None) -> Mesh:
+    device_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("data", "context", "tensor"))
+    groups = {name: device_mesh.get_group(name) for name in ("data", "context", "tensor")}
+    groups["data_context"] = device_mesh["data", "context"]._flatten("data_context").get_group()
+    groups["peers"] = device_mesh["context", "tensor"]._flatten("context_tensor").get_group()
+    for group in groups.values():
+        if timeout is not None:
+            dist.distributed_c10d._set_pg_timeout(timeout, group)
+        # NCCL needs every rank in a group's first call, which a sparse ring step does not give it.
+        raw_all_reduce(torch.zeros(1, device=device), group)
+    return Mesh(
+        **{name: group if group.size() > 1 else None for name, group in groups.items()}, device_mesh=device_mesh
+    )

@@ -1,0 +1,1 @@
+"""Attention over a list of blocks on one device. No process groups."""

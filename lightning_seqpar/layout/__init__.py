@@ -1,0 +1,1 @@
+"""Which rank holds which tokens. Tensors only: no process groups, no Lightning."""

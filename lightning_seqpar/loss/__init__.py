@@ -1,0 +1,1 @@
+"""Chunked cross-entropy, its reductions and its metrics."""

@@ -1,0 +1,1 @@
+"""A ready module, a ready data module and the command."""

@@ -1,0 +1,1 @@
+"""The Lightning strategy, and what runs around each step."""
