@@ -1,0 +1,202 @@
+"""The ring: post transfers ahead, attend to what has arrived, merge by log-sum-exp."""
+
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from lightning_seqpar.attention.schedule import Round, Schedule, schedule
+from lightning_seqpar.distributed.collectives import Group
+from lightning_seqpar.distributed.seeds import derive_seed
+from lightning_seqpar.distributed.transfer import Transfer
+from lightning_seqpar.kernels.interface import Blocks, Gradients, Kernel, RunningSoftmax, Scoring, accumulation_dtype
+from lightning_seqpar.kernels.select import select_kernel
+from lightning_seqpar.layout.layout import Layout, ranges, to_device
+from lightning_seqpar.layout.reach import Reach
+
+
+@dataclass(frozen=True)
+class Ring:
+    """One attention call on one rank."""
+
+    layout: Layout
+    reach: Reach
+    group: Group
+    members: range  # the ranks of `group` that make up this ring
+    rank: int  # this rank's index in `members`
+    scoring: Scoring
+    mask: Tensor | None  # [rows, heads or 1, length, length], over the whole batch
+    kernel: str
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule(self.layout, self.reach, self.rank)
+
+    def transfer(self, send: Tensor | None, to: int, receive: Tensor | None, source: int) -> Transfer:
+        assert self.group is not None
+        return Transfer(self.group, send, self.members[to], receive, self.members[source])
+
+    def scoring_for(self, index: int | None) -> Scoring:
+        """The scoring of a round, or for ``None`` of the local blocks."""
+        scoring = self.scoring
+        if scoring.dropout_p and index is not None:
+            scoring = replace(scoring, seed=derive_seed(scoring.seed, index))
+        if self.mask is not None:
+            keys = queries = self.layout.tokens(self.rank, self.mask.device).flatten()
+            if index is not None:
+                pieces = self.layout.pieces
+                piece, place, length, _ = np.array(self.schedule.rounds[index].received).T
+                keys = to_device(ranges(pieces.token[piece] + place - pieces.place[piece], length), queries.device)
+            scoring = replace(scoring, bias=partial(_mask_tile, self.mask, queries, keys))
+        return scoring
+
+
+def _mask_tile(mask: Tensor, query_tokens: Tensor, key_tokens: Tensor, queries: slice, keys: slice) -> Tensor:
+    length, tokens = mask.shape[-1], query_tokens[queries, None]
+    tile = mask[tokens // length, :, tokens % length, key_tokens[keys] % length].permute(2, 0, 1)
+    return torch.where(tile, 0.0, -torch.inf) if tile.dtype == torch.bool else tile
+
+
+class _Arrivals:
+    """Posts this rank's sends and receives as far ahead as the schedule's budget allows."""
+
+    def __init__(self, ring: Ring, k: Tensor, v: Tensor) -> None:
+        self.ring, self.k, self.v = ring, k, v
+        self.rounds = ring.schedule.rounds
+        self.transfers: list[Transfer] = []
+        if self.rounds:
+            self._post_for(0)
+
+    def __iter__(self) -> Iterator[tuple[int, Round, Tensor | None]]:
+        for index, step in enumerate(self.rounds):
+            self._post_for(index)
+            yield index, step, self.transfers[index].received()
+
+    def _post_for(self, index: int) -> None:
+        due = self.rounds[len(self.transfers) : self.rounds[index].posted]
+        if due:
+            self.finish(index)
+        for step in due:
+            sent = None
+            if step.sent:
+                slots = step.sent_slots(self.k.device)
+                sent = torch.cat([self.k[slots], self.v[slots]], dim=-1)
+            landing = _buffer(step.received_tokens, self.k, self.v)
+            self.transfers.append(self.ring.transfer(sent, step.to, landing, step.source))
+
+    def finish(self, count: int | None = None) -> None:
+        for transfer in self.transfers[:count]:
+            transfer.finish()
+
+
+def _buffer(tokens: int, k: Tensor, v: Tensor) -> Tensor | None:
+    return k.new_empty(tokens, k.shape[1], k.shape[2] + v.shape[2]) if tokens else None
+
+
+def _split(kv: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    return kv[..., : k.shape[2]], kv[..., k.shape[2] :]
+
+
+def _forward(
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+) -> tuple[Tensor, Tensor, dict[int | None, Kernel]]:
+    arrivals = _Arrivals(ring, k, v)
+    softmax = RunningSoftmax(q, v.shape[-1])
+    if sinks is not None:
+        # A sink is one more key, whose value is zero.
+        softmax.lse.copy_(sinks)
+    kernels: dict[int | None, Kernel] = {}
+
+    def attend(index: int | None, blocks: Blocks, keys: Tensor, values: Tensor) -> None:
+        scoring = ring.scoring_for(index)
+        kernels[index] = select_kernel(ring.kernel, q, values, blocks, scoring)
+        kernels[index].forward(q, keys, values, blocks, scoring, softmax)
+
+    if ring.schedule.local:
+        attend(None, ring.schedule.local, k, v)
+    for index, step, kv in arrivals:
+        if kv is not None:
+            attend(index, step.blocks, *_split(kv, k))
+    arrivals.finish()
+    return softmax.out.to(q.dtype), softmax.lse, kernels
+
+
+def _backward(
+    ring: Ring, kernels: dict[int | None, Kernel], q: Tensor, k: Tensor, v: Tensor, *results: Tensor
+) -> Gradients:
+    arrivals = _Arrivals(ring, k, v)
+    dtype = accumulation_dtype(q.dtype)
+    own = Gradients(*(x.new_zeros(x.shape, dtype=dtype) for x in (q, k, v)))
+    out, lse, dout = results
+    returning: deque[tuple[Round, Transfer]] = deque()
+
+    def attend(index: int | None, blocks: Blocks, keys: Tensor, values: Tensor, into: Gradients) -> None:
+        if blocks:
+            kernels[index].backward(q, keys, values, blocks, ring.scoring_for(index), out, lse, dout, into)
+
+    def collect() -> None:
+        step, transfer = returning.popleft()
+        if (dkv := transfer.received()) is not None:
+            slots = step.sent_slots(k.device)
+            for total, part in zip((own.k, own.v), _split(dkv, k), strict=True):
+                if isinstance(slots, slice):
+                    total[slots].add_(part)
+                else:
+                    total.index_add_(0, slots, part.to(dtype))
+        transfer.finish()
+
+    # Dropout masks are drawn in the order of the blocks, so those must stay as forward had them.
+    early, late = (ring.schedule.local, Blocks([])) if ring.scoring.dropout_p else ring.schedule.local_halves
+    attend(None, early, k, v, own)
+    for index, step, kv in arrivals:
+        dkv = None
+        if kv is not None:
+            dkv = torch.zeros_like(kv, dtype=dtype)
+            attend(index, step.blocks, *_split(kv, k), Gradients(own.q, *_split(dkv, k)))
+            dkv = dkv.to(k.dtype)
+        while returning and returning[0][0].posted <= index:
+            collect()
+        returning.append((step, ring.transfer(dkv, step.source, _buffer(step.sent_tokens, k, v), step.to)))
+    attend(None, late, k, v, own)
+    while returning:
+        collect()
+    arrivals.finish()
+    return own
+
+
+class _RingAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+        with torch.autocast(q.device.type, enabled=False):
+            out, lse, ctx.kernels = _forward(ring, q, k, v, sinks)
+        ctx.ring = ring
+        ctx.save_for_backward(q, k, v, sinks, out, lse)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, sinks, out, lse = ctx.saved_tensors
+        dsinks = None
+        with torch.autocast(q.device.type, enabled=False):
+            gradients = _backward(ctx.ring, ctx.kernels, q, k, v, out, lse, _dense_heads(dout))
+            if sinks is not None:
+                pull = (dout.to(lse.dtype) * out).sum(-1)
+                dsinks = -((sinks - lse).exp() * pull).sum(0).to(sinks.dtype)
+        return None, *(gradient.to(q.dtype) for gradient in gradients), dsinks
+
+
+def _dense_heads(x: Tensor) -> Tensor:
+    # Fused kernels read past any other stride without complaint.
+    return x if x.stride(-1) == 1 and 0 not in x.stride() else x.clone(memory_format=torch.contiguous_format)
+
+
+def run_ring(ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+    """Attention on ``[slots, heads, size]`` tensors."""
+    return _RingAttention.apply(ring, *map(_dense_heads, (q, k, v)), sinks)
