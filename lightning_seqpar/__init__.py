@@ -1,2 +1,73 @@
+"""Train on sequences too long for one device with PyTorch Lightning."""
+
+from lightning_seqpar.accelerator import NPUAccelerator
+from lightning_seqpar.adapters.plan import Gather, Split, Whole
+from lightning_seqpar.adapters.tensor_plan import sum_over_tensor_group
 from lightning_seqpar.attention.functional import hybrid_attention, ring_attention, ulysses_attention
+from lightning_seqpar.attention.scope import current_shard
+from lightning_seqpar.attention.sdpa import Attention, scaled_dot_product_attention
+from lightning_seqpar.attention.shard import Shard
+from lightning_seqpar.callbacks.monitor import SequenceParallelMonitor
+from lightning_seqpar.callbacks.rng import RNGSyncCallback
+from lightning_seqpar.distributed.gradients import gradient_norm
+from lightning_seqpar.distributed.ring_matmul import gather_matmul, matmul_reduce_scatter
+from lightning_seqpar.distributed.tensor_ops import (
+    copy_to_tensor_group,
+    gather_from_sequence_group,
+    gather_from_tensor_group,
+    reduce_from_tensor_group,
+    reduce_scatter_to_sequence_group,
+    scatter_to_sequence_group,
+    scatter_to_tensor_group,
+)
+from lightning_seqpar.layout.batch import Field
+from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.plan import plan_layout
+from lightning_seqpar.loss.metrics import Perplexity, TokenAccuracy, TokenLoss
+from lightning_seqpar.loss.reduction import chunked_cross_entropy
+from lightning_seqpar.mixins import ChunkedLossMixin, ContextParallelAttentionMixin, SequenceParallelMixin
+from lightning_seqpar.rng import Randomizer
+from lightning_seqpar.strategy.checkpoints import consolidate_checkpoint
+from lightning_seqpar.strategy.strategy import SequenceParallelStrategy
+from lightning_seqpar.verify.check import ShardingMismatchError
+
+__all__ = [
+    "Attention",
+    "ChunkedLossMixin",
+    "ContextParallelAttentionMixin",
+    "Field",
+    "Gather",
+    "Layout",
+    "NPUAccelerator",
+    "Perplexity",
+    "RNGSyncCallback",
+    "Randomizer",
+    "SequenceParallelMixin",
+    "SequenceParallelMonitor",
+    "SequenceParallelStrategy",
+    "Shard",
+    "ShardingMismatchError",
+    "Split",
+    "TokenAccuracy",
+    "TokenLoss",
+    "Whole",
+    "chunked_cross_entropy",
+    "consolidate_checkpoint",
+    "copy_to_tensor_group",
+    "current_shard",
+    "gather_from_sequence_group",
+    "gather_from_tensor_group",
+    "gather_matmul",
+    "gradient_norm",
+    "hybrid_attention",
+    "matmul_reduce_scatter",
+    "plan_layout",
+    "reduce_from_tensor_group",
+    "reduce_scatter_to_sequence_group",
+    "ring_attention",
+    "scaled_dot_product_attention",
+    "scatter_to_sequence_group",
+    "scatter_to_tensor_group",
+    "sum_over_tensor_group",
+    "ulysses_attention",
+]

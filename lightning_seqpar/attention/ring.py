@@ -60,7 +60,10 @@ class Ring:
 def _mask_tile(mask: Tensor, query_tokens: Tensor, key_tokens: Tensor, queries: slice, keys: slice) -> Tensor:
     length, tokens = mask.shape[-1], query_tokens[queries, None]
     tile = mask[tokens // length, :, tokens % length, key_tokens[keys] % length].permute(2, 0, 1)
-    return torch.where(tile, 0.0, -torch.inf) if tile.dtype == torch.bool else tile
+    if tile.dtype == torch.bool:
+        return torch.where(tile, 0.0, -torch.inf)
+    # transformers writes "hidden" as the lowest finite value, beside which a log-sum-exp would lose its sum.
+    return tile.masked_fill(tile <= torch.finfo(tile.dtype).min / 2, -torch.inf)
 
 
 class _Arrivals:

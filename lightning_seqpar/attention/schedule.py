@@ -67,7 +67,7 @@ class Schedule:
     local: Blocks
     rounds: list[Round]
 
-    @property
+    @cached_property
     def pairs(self) -> int:
         return self.local.pairs + sum(step.blocks.pairs for step in self.rounds)
 

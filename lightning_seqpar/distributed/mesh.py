@@ -25,6 +25,9 @@ class Mesh:
     # The context x tensor ranks, which all read the same batch.
     peers: Group = None
     device_mesh: DeviceMesh | None = None
+    # What parameters are placed on. FSDP's mesh and the tensor mesh must be cut from one parent.
+    fsdp_mesh: DeviceMesh | None = None
+    tensor_mesh: DeviceMesh | None = None
 
     @property
     def data_rank(self) -> int:
@@ -75,14 +78,24 @@ def mesh_shape(world_size: int, context_size: int | str, tensor_size: int) -> tu
     return left // context, context, tensor_size
 
 
-def build_mesh(device: torch.device, shape: tuple[int, int, int], timeout: timedelta | None = None) -> Mesh:
-    """The mesh over all ranks of the default group. Every rank must call this."""
-    return _build_mesh(dist.group.WORLD, device, shape, timeout)
+def build_mesh(
+    device: torch.device, shape: tuple[int, int, int], shard_size: int | None, timeout: timedelta | None
+) -> Mesh:
+    """The mesh over all ranks of the default group, with FSDP groups of ``shard_size``. Every rank must call this."""
+    replicas = shape[0] * shape[1]
+    if shard_size is not None and replicas % shard_size:
+        raise ValueError(
+            f"`fsdp_shard_size={shard_size}` does not divide the {replicas} data x context ranks. "
+            f"Choose from {divisors(replicas)}."
+        )
+    return _build_mesh(dist.group.WORLD, device, shape, shard_size or replicas, timeout)
 
 
 # Process groups hold sockets and device memory until the job ends, so later Trainers reuse them.
 @functools.lru_cache(maxsize=16)
-def _build_mesh(world: Group, device: torch.device, shape: tuple[int, int, int], timeout: timedelta | None) -> Mesh:
+def _build_mesh(
+    world: Group, device: torch.device, shape: tuple[int, int, int], shard_size: int, timeout: timedelta | None
+) -> Mesh:
     device_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("data", "context", "tensor"))
     groups = {name: device_mesh.get_group(name) for name in ("data", "context", "tensor")}
     groups["data_context"] = device_mesh["data", "context"]._flatten("data_context").get_group()
@@ -92,6 +105,12 @@ def _build_mesh(world: Group, device: torch.device, shape: tuple[int, int, int],
             dist.distributed_c10d._set_pg_timeout(timeout, group)
         # NCCL needs every rank in a group's first call, which a sparse ring step does not give it.
         raw_all_reduce(torch.zeros(1, device=device), group)
-    return Mesh(
-        **{name: group if group.size() > 1 else None for name, group in groups.items()}, device_mesh=device_mesh
-    )
+
+    if shard_size == shape[0] * shape[1]:
+        fsdp_mesh, tensor_mesh = device_mesh["data", "context"]._flatten("data_context"), device_mesh["tensor"]
+    else:
+        sizes = (shape[0] * shape[1] // shard_size, shard_size, shape[2])
+        hybrid = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
+        fsdp_mesh, tensor_mesh = hybrid["replicate", "shard"], hybrid["tensor"]
+    in_use = {name: group if group.size() > 1 else None for name, group in groups.items()}
+    return Mesh(**in_use, device_mesh=device_mesh, fsdp_mesh=fsdp_mesh, tensor_mesh=tensor_mesh)

@@ -171,7 +171,7 @@ class Layout:
             spans = cut_spans(self.pieces, self.spans.place[order], self.spans.rank[order] // factor, size)
             return replace(self, size=size, local_length=self.local_length * factor, spans=spans)
 
-        return self.derived(("merged", factor), build)
+        return self if factor == 1 else self.derived(("merged", factor), build)
 
     def chunked(self, chunk: int) -> "Layout":
         """The same shards, with each document split into separate ones of ``chunk`` tokens."""

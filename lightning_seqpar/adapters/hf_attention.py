@@ -1,0 +1,163 @@
+"""Our entries in transformers' attention and mask interfaces."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from lightning_seqpar.adapters.swaps import Swaps
+from lightning_seqpar.attention.scope import active_scope, entered
+from lightning_seqpar.attention.shard import Shard
+from lightning_seqpar.layout.batch import CUMULATIVE_LENGTHS
+from lightning_seqpar.layout.reach import Window
+
+_PREFIX = "seqpar_"
+
+# Arguments that reach attention, but that do not change its result or that the layout already accounts for.
+_WITHOUT_EFFECT = {
+    *("position_ids", "cache_position", "position_embeddings", "use_cache", "deterministic", "return_dict"),
+    *("output_hidden_states", "output_router_logits", "labels", "shift_labels", "num_items_in_batch", "ignore_index"),
+    *("logits_to_keep", "token_type_ids", "seq_idx", "max_length_q", "max_length_k", *CUMULATIVE_LENGTHS),
+}
+
+
+@dataclass(frozen=True)
+class MaskRecipe:
+    """Takes the place of a mask. Checkpointed layers keep it, so their recomputation knows its shard."""
+
+    shard: Shard
+    batch_keys: set[Any]
+    has_dropout: bool
+    is_causal: bool = False
+    window: Window = None
+    chunk_size: int | None = None
+    # Models build masks for layer types that they do not have, so a part that we cannot read is refused on use.
+    unknown: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"This model reads `.{name}` of its attention mask, which does not exist on shards.")
+
+
+def swap_attention(config: Any, swaps: Swaps) -> None:
+    """Point the config at our functions. Outside a sharded step they call the ones that it named before."""
+    original = config._attn_implementation or "eager"
+    if original.startswith(_PREFIX):
+        return
+    # transformers finds its own kernels' names inside longer ones, but only in lower case.
+    name = _PREFIX + original.upper()
+    AttentionInterface.register(name, partial(_attention, original))
+    AttentionMaskInterface.register(name, partial(_mask, original))
+    swaps.set(config, "_attn_implementation_internal", name)
+
+
+def _stock_name(original: str) -> str:
+    scope = active_scope()
+    # Only eager attention honours every argument, so that is what a check compares with.
+    return "eager" if scope is not None and scope.step.is_reference and not scope.is_whole else original
+
+
+@torch.compiler.disable
+def _mask(original: str, *, mask_function: Callable, **arguments: Any) -> Any:
+    scope = active_scope()
+    call = scope and scope.model_call
+    if scope is not None and call is not None:
+        if not scope.step.is_reference:
+            recipe = MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None)
+            return _read(mask_function, recipe)
+        same_document = call.shard.same_document()
+        mask_function = and_masks(mask_function, lambda row, head, query, key: same_document[row, query, key])
+        arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    stock = ALL_MASK_ATTENTION_FUNCTIONS.get(_stock_name(original))
+    return None if stock is None else stock(mask_function=mask_function, **arguments)
+
+
+def _read(mask_function: Callable, recipe: MaskRecipe) -> MaskRecipe:
+    """transformers composes a mask from small closures, which say what it is at any length."""
+    name = getattr(mask_function, "__qualname__", repr(mask_function)).split(".")[0]
+    captured = inspect.getclosurevars(mask_function).nonlocals if inspect.isfunction(mask_function) else {}
+    if name == "and_masks":
+        for part in captured["mask_functions"]:
+            recipe = _read(part, recipe)
+        return recipe
+    if name == "or_masks":
+        base, *overlays = captured["mask_functions"]
+        in_use = [overlay for overlay in overlays if not _marks_no_block(overlay)]
+        return replace(recipe, unknown=in_use[0].__qualname__.split(".")[0]) if in_use else _read(base, recipe)
+    if name == "causal_mask_function":
+        return replace(recipe, is_causal=True)
+    if name == "sliding_window_overlay":
+        return replace(recipe, window=(captured["sliding_window"] - 1, None))
+    if name == "sliding_window_bidirectional_overlay":
+        return replace(recipe, window=(captured["sliding_window"],) * 2)
+    if name == "chunked_overlay":
+        return replace(recipe, chunk_size=captured["chunk_size"])
+    return recipe if name == "bidirectional_mask_function" else replace(recipe, unknown=name)
+
+
+def _marks_no_block(overlay: Callable) -> bool:
+    """Models with images lay a block overlay over text-only batches too."""
+    if not overlay.__qualname__.startswith("blockwise_overlay."):
+        return False
+    return bool((inspect.getclosurevars(overlay).nonlocals["block_sequence_ids"] < 0).all())
+
+
+@torch.compiler.disable
+def _attention(
+    original: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
+) -> tuple[Tensor, Tensor | None]:
+    recipe, explicit = attention_mask, None
+    if not isinstance(recipe, MaskRecipe):
+        scope = active_scope()
+        call = scope and scope.model_call
+        if scope is None or call is None or scope.step.is_reference:
+            eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+            name = _stock_name(original)
+            stock = ALL_ATTENTION_FUNCTIONS[name] if name != "eager" else eager or ALL_ATTENTION_FUNCTIONS["sdpa"]
+            if scope is not None and scope.step.probe is not None:
+                arguments["dropout"] = 0.0
+            with entered(scope and replace(scope, is_whole=True)):
+                return stock(module, query, key, value, attention_mask, **arguments)
+        explicit = attention_mask
+        recipe = MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None)
+        if explicit is None:
+            is_causal = arguments.get("is_causal")
+            is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+            recipe = replace(recipe, is_causal=is_causal, window=arguments.get("sliding_window"))
+
+    if recipe.unknown is not None:
+        raise NotImplementedError(f"The attention mask `{recipe.unknown}` is not supported on shards.")
+    # The mask is what eager attention obeys, and these two only repeat it.
+    arguments.pop("is_causal", None)
+    arguments.pop("sliding_window", None)
+    sinks = [arguments.pop(name, None) for name in ("s_aux", "sinks")]
+    options = {
+        "scale": arguments.pop("scaling", None),
+        "softcap": arguments.pop("softcap", None),
+        "dropout_p": arguments.pop("dropout", 0.0) * recipe.has_dropout,
+        "sinks": sinks[1] if sinks[0] is None else sinks[0],
+    }
+    for name, given in arguments.items():
+        passed_along = name in recipe.batch_keys and name != "position_bias"
+        if given is not None and given is not False and name not in _WITHOUT_EFFECT and not passed_along:
+            raise NotImplementedError(
+                f"{type(module).__name__} passes `{name}` to attention, which is not supported on shards."
+            )
+    out = recipe.shard.attend(
+        query,
+        key,
+        value,
+        is_causal=recipe.is_causal,
+        window=recipe.window,
+        chunk_size=recipe.chunk_size,
+        attn_mask=explicit,
+        **options,
+    )
+    return out.transpose(1, 2).contiguous(), None

@@ -1,0 +1,105 @@
+"""Batches as trees of mappings, sequences and dataclasses."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+from torch import Tensor
+
+Path = tuple[Any, ...]
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    if isinstance(node, Mapping):
+        return dict(node.items())
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return dict(zip(node._fields, node, strict=True))
+    if isinstance(node, list | tuple) and not all(isinstance(item, str | int | float) for item in node):
+        return dict(enumerate(node))
+    return None
+
+
+def leaves(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each leaf with the keys, names or indices that lead to it. A list of plain values is one leaf."""
+    children = _children(node)
+    if children is None:
+        yield path, node
+    else:
+        for key, child in children.items():
+            yield from leaves(child, (*path, key))
+
+
+def tensors(node: Any) -> list[Tensor]:
+    return [leaf for _, leaf in leaves(node) if isinstance(leaf, Tensor)]
+
+
+def map_tensors(node: Any, function: Callable[[Tensor], Any]) -> Any:
+    mapped = ((path, leaf, function(leaf)) for path, leaf in leaves(node) if isinstance(leaf, Tensor))
+    return rebuild(node, {path: new for path, old, new in mapped if new is not old})
+
+
+def rebuild(node: Any, changes: Mapping[Path, Any], attributes: Mapping[Path, dict[str, Any]] | None = None) -> Any:
+    """A copy with other leaves, and with attributes set on some of its containers. The original stays as it is.
+
+    A change under a new key adds it to a mapping, and is an attribute of any other container.
+    """
+    attributes = attributes or {}
+    if not changes and not attributes:
+        return node
+    if () in changes:
+        return _with_attributes(changes[()], attributes.get((), {}))
+    children, own = _children(node), dict(attributes.get((), {}))
+    assert children is not None
+    changed = {}
+    for key in dict.fromkeys(path[0] for path in (*changes, *attributes) if path):
+        child = rebuild(children.get(key), _below(changes, key), _below(attributes, key))
+        (changed if key in children or isinstance(node, Mapping) else own)[key] = child
+    return _with_attributes(_with_children(node, children, changed), own)
+
+
+def _below(values: Mapping[Path, Any], key: Any) -> dict[Path, Any]:
+    return {path[1:]: value for path, value in values.items() if path and path[0] == key}
+
+
+def _with_children(node: Any, children: dict[Any, Any], changed: dict[Any, Any]) -> Any:
+    merged = {**children, **changed}
+    if isinstance(node, list | tuple):
+        return type(node)(*merged.values()) if hasattr(node, "_fields") else type(node)(merged.values())
+    if isinstance(node, Mapping) and not isinstance(node, MutableMapping):
+        return merged
+    node = copy.copy(node)
+    for key, child in changed.items():
+        if isinstance(node, MutableMapping):
+            node[key] = child
+        else:
+            object.__setattr__(node, key, child)
+    return node
+
+
+def _with_attributes(node: Any, attributes: dict[str, Any]) -> Any:
+    if attributes and not hasattr(node, "__dict__"):
+        opened = _opened(type(node))
+        if dataclasses.is_dataclass(node):
+            node, attributes = object.__new__(opened), {**(_children(node) or {}), **attributes}
+        else:
+            node = opened(*node) if hasattr(node, "_fields") else opened(node)
+    for name, value in attributes.items():
+        object.__setattr__(node, name, value)
+    return node
+
+
+@functools.cache
+def _opened(kind: type) -> type:
+    """A subclass that takes attributes, which dict, list, tuple and classes with slots do not."""
+
+    def pickle_as_base(node: Any, protocol: int) -> Any:
+        children = _children(node) or {}
+        if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
+            return functools.partial(kind, **children), ()
+        return kind, (kind(node),)
+
+    return type(kind.__name__, (kind,), {"__reduce_ex__": pickle_as_base})

@@ -1,0 +1,50 @@
+"""Writing the ready module's predictions to a file."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import lightning.pytorch as pl
+from typing_extensions import override
+
+from lightning_seqpar.distributed.collectives import gather_objects, group_rank
+from lightning_seqpar.strategy.strategy import mesh_of
+
+
+class PredictionFile(pl.Callback):
+    """Writes one JSON line for each record, in order: its tokens, and the log-probability of each after the first.
+
+    Args:
+        path: The file. It must not exist yet.
+    """
+
+    def __init__(self, path: str = "predictions.jsonl") -> None:
+        self.path = path
+        self._lines: dict[int, str] = {}
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._lines = {}
+        if stage == "predict" and Path(self.path).exists():
+            raise FileExistsError(f"{self.path} exists already. Move it, or choose another `--predictions.path`.")
+
+    @override
+    def on_predict_batch_end(
+        self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        loader: Any = trainer.predict_dataloaders
+        for row, record in enumerate(loader.record_indices(batch_idx)):
+            real = outputs["attention_mask"][row].bool()
+            scores = outputs["log_probs"][row][real][:-1].tolist()
+            line = {"record": record, "log_prob": sum(scores), "input_ids": outputs["input_ids"][row][real].tolist()}
+            self._lines[record] = json.dumps({**line, "token_log_probs": scores})
+
+    @override
+    def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        mesh = mesh_of(trainer)
+        parts = gather_objects(self._lines, mesh.data) if group_rank(mesh.peers) == 0 else []
+        if trainer.is_global_zero:
+            lines = sorted(line for part in parts for line in part.items())
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
+            Path(self.path).write_text("".join(f"{line}\n" for _, line in lines))
+            print(f"Wrote {len(lines)} predictions to {self.path}.")

@@ -1,0 +1,145 @@
+"""Reading ahead in the training loader, to normalise a loss over a whole optimizer step."""
+
+import copy
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.fabric.utilities.types import _Stateful
+from lightning.pytorch import Trainer
+from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+
+from lightning_seqpar.distributed.collectives import raw_all_reduce
+from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.layout.batch import BatchSpec, find_sequences
+
+
+class _Peeked(Iterator):
+    def __init__(self, source: Iterator) -> None:
+        self.source = source
+        self.buffer: deque[Any] = deque()
+        self.is_exhausted = False
+
+    def __next__(self) -> Any:
+        if self.buffer:
+            return self.buffer.popleft()
+        if self.is_exhausted:
+            raise StopIteration
+        return next(self.source)
+
+
+class ReadAhead:
+    """Looks at the next batches without taking them from Lightning, and knows where the loaders stood before each."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        self.loop = trainer.fit_loop
+        self._states: dict[int, list[Any]] = {}
+
+    def peek(self, count: int) -> list[Any]:
+        fetcher = self.loop._data_fetcher
+        if not isinstance(fetcher, _PrefetchDataFetcher):
+            raise NotImplementedError(
+                "A `training_step` that takes `dataloader_iter` cannot be normalised over accumulated batches. Take "
+                "`batch` instead, or set `accumulate_grad_batches=1`."
+            )
+        assert fetcher.iterator is not None
+        if not isinstance(fetcher.iterator, _Peeked):
+            fetcher.iterator = _Peeked(fetcher.iterator)
+        peeked = fetcher.iterator
+        while len(fetcher.batches) + len(peeked.buffer) < count and not (peeked.is_exhausted or fetcher.done):
+            self.note_position()
+            try:
+                peeked.buffer.append(next(peeked.source))
+            except StopIteration:
+                peeked.is_exhausted = True
+        return [batch for batch, _, _ in [*fetcher.batches, *peeked.buffer][:count]]
+
+    def note_position(self) -> None:
+        """Call before a batch is pulled from the loaders."""
+        fetcher = self.loop._data_fetcher
+        assert fetcher is not None
+        pulled = fetcher.fetched + len(getattr(fetcher.iterator, "buffer", ()))
+        done = self.loop.epoch_loop.batch_progress.current.processed
+        self._states = {index: states for index, states in self._states.items() if done <= index <= pulled}
+        self._states.setdefault(pulled, self._current_states())
+
+    def loader_states(self) -> list[Any]:
+        """The stateful loaders' states as of the last batch that was trained on."""
+        progress = self.loop.epoch_loop.batch_progress
+        noted = None if progress.is_last_batch else self._states.get(progress.current.processed)
+        return self._current_states() if noted is None else noted
+
+    def start_epoch(self) -> None:
+        self._states.clear()
+
+    def _current_states(self) -> list[Any]:
+        return [copy.deepcopy(loader.state_dict()) for loader in stateful_loaders(self.loop)]
+
+
+def stateful_loaders(loop: Any) -> list[Any]:
+    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
+    return [loader for loader in loaders if isinstance(loader, _Stateful)]
+
+
+def plausible_counts(batch: Any, spec: BatchSpec, reduction: str) -> list[int]:
+    """The numbers of targets, or of samples with targets, that a loss might find in this batch."""
+    counts = []
+    for sequences in find_sequences(batch, {} if spec == "manual" else spec):
+        for mask in sequences.target_masks():
+            if reduction == "sample":
+                counts.append(len(np.unique(sequences.documents.numbers[mask.cpu().numpy()])))
+            else:
+                counts.append(int(mask.sum()))
+    return counts
+
+
+class Window:
+    """The micro-batches of one optimizer step, from the first that asks for a loss scale."""
+
+    def __init__(self, trainer: Trainer, mesh: Mesh, read_ahead: ReadAhead, count: Callable[[Any, str], list[int]]):
+        self.progress = trainer.fit_loop.epoch_loop.batch_progress.current
+        self.mesh, self.device, self.count = mesh, trainer.strategy.root_device, count
+        self.accumulation, self.first = trainer.accumulate_grad_batches, self.progress.ready
+        left = int(min(-self.first % self.accumulation, trainer.num_training_batches - self.first))
+        self.ahead = read_ahead.peek(left) if left > 0 else []
+        # For each loss, by its reduction and its turn in the step: its count in each micro-batch, and the total.
+        self.losses: dict[tuple[str, int], tuple[list[int], int]] = {}
+
+    @property
+    def is_current(self) -> bool:
+        return self.progress.ready <= self.first + len(self.ahead)
+
+    def loss_scale(self, count: int, reduction: str, batch: Any, call: int) -> float:
+        """The factor for the summed loss of this micro-batch's ``call``-th loss."""
+        # Lightning divides by the accumulation count, and gradients are averaged over data ranks.
+        if reduction == "batch":
+            return self.accumulation / (len(self.ahead) + 1) / max(count, 1)
+        index = self.progress.ready - self.first
+        if index == 0:
+            counts = [count, *self._counts_ahead(count, reduction, batch)]
+            total = raw_all_reduce(torch.tensor(sum(counts), device=self.device), self.mesh.data)
+            self.losses[reduction, call] = counts, int(total)
+        if (reduction, call) not in self.losses or self.losses[reduction, call][0][index] != count:
+            raise _miscounted(count, reduction, self.losses.get((reduction, call), ([0] * (index + 1),))[0][index])
+        return self.accumulation * self.mesh.data_size / max(self.losses[reduction, call][1], 1)
+
+    def _counts_ahead(self, count: int, reduction: str, batch: Any) -> list[int]:
+        if not self.ahead:
+            return []
+        plausible = self.count(batch, reduction)
+        if count not in plausible:
+            raise _miscounted(count, reduction, plausible[0] if plausible else 0)
+        # The way of counting that fits this batch is the one that the step uses.
+        way = plausible.index(count)
+        return [self.count(ahead, reduction)[way] for ahead in self.ahead]
+
+
+def _miscounted(seen: int, reduction: str, expected: int) -> RuntimeError:
+    unit = "samples" if reduction == "sample" else "targets"
+    return RuntimeError(
+        f"The loss sees {seen} {unit} in this micro-batch, but reading ahead counted {expected}, so the optimizer step "
+        f"cannot be normalised. If the {unit} are made or changed after loading, define `count_targets(batch)` on your "
+        'LightningModule, or set `loss_reduction = "batch"`.'
+    )

@@ -1,0 +1,280 @@
+"""What happens around each step of a module with one of the mixins, under any strategy."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch import Tensor
+from typing_extensions import override
+
+from lightning_seqpar.accelerator import refuse_cpu_on_npu_host
+from lightning_seqpar.adapters.swaps import Swaps
+from lightning_seqpar.attention.scope import Step, forget_scope, run_step
+from lightning_seqpar.attention.shard import Settings, Shard
+from lightning_seqpar.layout.batch import BatchSpec, find_sequences
+from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild
+from lightning_seqpar.loss.logits import LazyLogits
+from lightning_seqpar.strategy.accumulation import ReadAhead, Window, plausible_counts
+from lightning_seqpar.strategy.agreement import agree, uneven_batches
+from lightning_seqpar.strategy.installation import Installation, install
+from lightning_seqpar.strategy.precision import keep_rope_precise
+from lightning_seqpar.strategy.replicas import count_metrics_once, whole_predictions, write_predictions_once
+from lightning_seqpar.strategy.resume import restore_loader_states, resume_loaders, save_loader_states
+from lightning_seqpar.strategy.strategy import SequenceParallelStrategy, mesh_of
+from lightning_seqpar.verify.check import FirstStepCheck
+from lightning_seqpar.verify.traceless import traceless
+
+_STEPS = ("training_step", "validation_step", "test_step")
+
+
+def shard_batch(step: Step, batch: Any, spec: BatchSpec, *, adds_targets: bool = True) -> Any:
+    """Shard each set of sequences in a batch, and make the step know their layouts."""
+    if step.probe is not None:
+        batch = step.probe.shorten(batch, spec)
+    changes: dict[Any, Tensor] = {}
+    attributes: dict[Any, dict[str, Any]] = {}
+    layouts = {}
+    for sequences in find_sequences(batch, spec):
+        shard = Shard(sequences.documents, step.settings, step.mesh.context, sequences.device, sequences)
+        changes |= shard.take_fields(adds_targets=adds_targets)
+        step.add(shard)
+        layouts[".".join(map(str, filter(None, (*sequences.parent, sequences.prefix.rstrip("_")))))] = shard.layout
+        if not sequences.prefix:
+            attributes[sequences.parent] = {"layout": shard.layout}
+    if layouts:
+        top = {"layout": next(iter(layouts.values()))} if len(layouts) == 1 else {"layouts": layouts}
+        attributes[()] = attributes.get((), {}) | top
+    for path, leaf in leaves(batch):
+        step.batch_keys.update(path[-1:])
+        if isinstance(leaf, Tensor) and path not in changes:
+            step.whole_inputs.append(leaf)
+    return rebuild(batch, changes, attributes)
+
+
+class StepRunner(pl.Callback):
+    """Shards each batch and runs the step in its scope. The mixins add it to the Trainer."""
+
+    def __init__(self) -> None:
+        self._run: Run | None = None
+
+    @property
+    def run(self) -> "Run | None":
+        return self._run
+
+    @override
+    def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._end()
+        if hasattr(pl_module, "_seqpar_run"):
+            refuse_cpu_on_npu_host(trainer)
+            self._run = Run(trainer, pl_module)
+
+    @override
+    def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
+        self._end()
+
+    @override
+    def on_exception(self, trainer: pl.Trainer, pl_module: pl.LightningModule, exception: BaseException) -> None:
+        self._end()
+
+    def _end(self) -> None:
+        if self._run is not None:
+            self._run.swaps.undo()
+            forget_scope()
+        self._run = None
+
+    def _start_loop(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            self._run.start_loop()
+
+    on_validation_start = on_test_start = on_predict_start = _start_loop
+
+    @override
+    def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            resume_loaders(trainer)
+            self._run.start_loop()
+
+    @override
+    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            self._run.window = None
+            self._run.read_ahead.start_epoch()
+
+    @override
+    def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
+        save_loader_states(trainer, checkpoint, (self._run.read_ahead if self._run else ReadAhead(trainer)))
+
+    @override
+    def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
+        restore_loader_states(trainer, checkpoint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_run": None}
+
+
+class Run:
+    """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
+
+    def __init__(self, trainer: pl.Trainer, module: Any) -> None:
+        self.trainer, self.module, self.swaps = trainer, module, Swaps()
+        self.strategy = trainer.strategy if isinstance(trainer.strategy, SequenceParallelStrategy) else None
+        self.mesh, self.device = mesh_of(trainer), trainer.strategy.root_device
+        self.world = dist.group.WORLD if trainer.world_size > 1 else None
+        self.read_ahead, self.check = ReadAhead(trainer), FirstStepCheck(module, self.mesh, self.device)
+        self.window: Window | None = None
+        self._installation: Installation | None = None
+        self._context_lengths: set[int] = set()
+        # Holds what a transfer hook shards before the step begins.
+        self._early: Step | None = None
+        self._in_step = self._counts_once = False
+        # The last step's real tokens in the whole batch, and the query-key pairs that this rank computed.
+        self.latest_tokens = self.latest_pairs = 0
+
+        for name in (*(name for name in _STEPS if is_overridden(name, module, pl.LightningModule)), "predict_step"):
+            self.swaps.wrap(module, partial(_call, lambda: self), name, method=name)
+        self.swaps.wrap(trainer.fit_loop.epoch_loop, self._before_fetch, method="_on_before_fetch")
+        self.swaps.wrap(trainer.precision_plugin, keep_rope_precise, method="convert_module")
+
+    @property
+    def installation(self) -> Installation:
+        """Made as late as possible, to include models that the module's own hooks create."""
+        if self._installation is None:
+            settings = Settings() if self.strategy is None else self.strategy.settings
+            self._installation = install(self.module, self.mesh, settings, self.swaps)
+            if self.strategy is not None:
+                dtype = torch.float32 if self.trainer.precision.startswith("32") else torch.bfloat16
+                rank_zero_info(self._installation.describe(self.mesh, self.device, dtype))
+        return self._installation
+
+    @property
+    def is_lockstep(self) -> bool:
+        """Whether data ranks wait for each other inside the current loop's steps."""
+        return self.strategy is not None and (self.trainer.training or bool(self.strategy.fsdp))
+
+    def start_loop(self) -> None:
+        if self.mesh.peers is not None and not self._counts_once:
+            self._counts_once = True
+            count_metrics_once(self.module, self.mesh, self.device, self.swaps)
+            write_predictions_once(self.trainer, self.mesh, self.swaps)
+        if self.is_lockstep and self.mesh.data is not None:
+            fetcher = self._fetcher()
+            is_empty = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
+            empty = [flags[0] for flags in agree(None, [is_empty], self.mesh, self.world, self.device)]
+            if any(empty) and not all(empty):
+                raise uneven_batches(empty, self.mesh, "every step")
+
+    def shard(self, step: Step | None, batch: Any, spec: BatchSpec) -> Any:
+        """Shard a batch by hand, in a step or before it."""
+        step = step or self._early or self.new_step()
+        if not self._in_step:
+            self._early = step
+        if step.mesh.peers is not None and step.probe is None:
+            # Floats that each rank computed for itself need not agree to the last bit.
+            agree(batch, [], self.mesh, self.mesh.peers, self.device, floats=False)
+        return shard_batch(step, batch, spec, adds_targets=self.installation.adds_targets)
+
+    def new_step(self) -> Step:
+        return Step(self.mesh, self.installation.settings, context_lengths=self._context_lengths)
+
+    def call(self, name: str, method: Callable, *args: Any, **kwargs: Any) -> Any:
+        if self._in_step or not args:
+            return method(*args, **kwargs)
+        self._in_step = True
+        try:
+            batch, early, self._early = args[0], self._early, None
+            run = partial(self._step, name, lambda batch: method(batch, *args[1:], **kwargs))
+            self._agree(batch if early is None else None)
+            if self.strategy is not None and self.strategy.verify and self.mesh.context is not None:
+                group = self.world if self.is_lockstep else self.mesh.peers
+                self.check.run(name, run, batch, self.new_step, group, is_sharded=early is not None)
+            step = early or self.new_step()
+            if self.trainer.training:
+                step.loss_scale = partial(self._loss_scale, batch, itertools.count())
+            output = run(step, batch)
+            self._refuse_local_attention(step)
+            self.latest_tokens = sum(int(shard.documents.real.sum()) for shard in step.shards)
+            self.latest_pairs = sum(shard.pairs for shard in step.shards)
+            self._keep_company(partial(run, batch=batch))
+            return output
+        finally:
+            self._in_step = False
+
+    def _step(self, name: str, method: Callable, step: Step, batch: Any) -> Any:
+        installed = self.installation
+        if not step.shards:
+            batch = shard_batch(step, batch, installed.batch_spec, adds_targets=installed.adds_targets)
+        is_plain = bool(step.shards) and all(shard.layout.is_plain for shard in step.shards)
+        if installed.always_overrides or (installed.has_plain_modules and not is_plain):
+            step.overrides = {**installed.overrides, **step.overrides}
+
+        def body() -> Any:
+            output = method(batch)
+            if name != "training_step":
+                output = map_tensors(output, lambda x: x.materialize() if isinstance(x, LazyLogits) else x)
+            return whole_predictions(step, output) if name == "predict_step" else output
+
+        output = run_step(step, body)
+        if self.strategy is not None and not torch.is_grad_enabled():
+            self.strategy.release_parameters()
+        return output
+
+    def _fetcher(self) -> Any:
+        loop: Any = self.trainer._active_loop
+        return loop and loop._data_fetcher
+
+    def _agree(self, batch: Any) -> None:
+        if self.strategy is None or self.world is None:
+            return
+        group = self.world if self.is_lockstep else self.mesh.peers
+        is_last = self.trainer.training and self.trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        flags = agree(batch, [is_last, self.strategy.signals.stops_evaluation, False], self.mesh, group, self.device)
+        finished, stopping, _ = map(list, zip(*flags, strict=True))
+        if any(stopping):
+            self.strategy.signals.stop()
+        if any(finished) and not all(finished):
+            raise uneven_batches(finished, self.mesh, "training")
+
+    def _keep_company(self, run: Callable[[Step], Any]) -> None:
+        """Under FSDP a data rank that is out of evaluation batches repeats its last, unseen, until all are."""
+        if self.trainer.training or not self.is_lockstep or self.mesh.data is None or not self._fetcher().done:
+            return
+        while not all(idle for _, _, idle in agree(None, [False, False, True], self.mesh, self.world, self.device)):
+            with traceless(self.module, self.device):
+                run(self.new_step())
+
+    def _refuse_local_attention(self, step: Step) -> None:
+        if self.mesh.context is None or not step.ran_model or any(shard.attention_calls for shard in step.shards):
+            return
+        if not step.shards:
+            raise RuntimeError(
+                "Nothing was sharded in this step, so every rank ran the whole sequence. Call "
+                "`batch = self.shard_batch(batch)` in it, or name the per-token fields in `batch_spec`."
+            )
+        raise RuntimeError(
+            "The model's attention never reached lightning_seqpar, so each rank attended to its own tokens only. Call "
+            "`torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=...)` in its attention layers."
+        )
+
+    def _loss_scale(self, batch: Any, calls: Iterator[int], count: int, reduction: str) -> float:
+        if self.window is None or not self.window.is_current:
+            self.window = Window(self.trainer, self.mesh, self.read_ahead, self._count)
+        return self.window.loss_scale(count, reduction, batch, next(calls))
+
+    def _count(self, batch: Any, reduction: str) -> list[int]:
+        own = self.module.count_targets(batch) if hasattr(self.module, "count_targets") else None
+        return plausible_counts(batch, self.installation.batch_spec, reduction) if own is None else [int(own)]
+
+    def _before_fetch(self, original: Callable) -> None:
+        self.read_ahead.note_position()
+        original()
+
+
+def _call(run: Callable[[], Run], *args: Any, **kwargs: Any) -> Any:
+    # The function around the run keeps a deep copy of the module, such as an averaged one, from copying the Trainer.
+    return run().call(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""The first-step check: a short probe, run sharded and unsharded."""
