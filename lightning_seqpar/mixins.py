@@ -48,9 +48,10 @@ class _Mixin(_Module):  # type: ignore[misc,valid-type]
         # Unlike `configure_callbacks` and the other hooks, this is not something that a subclass overrides.
         pl.LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, pl.Trainer):
+            callbacks = vars(trainer)["callbacks"]
             for kind in (RNGSyncCallback, StepRunner):
-                if not any(isinstance(callback, kind) for callback in trainer.callbacks):
-                    trainer.callbacks.insert(0, kind())
+                if not any(isinstance(callback, kind) for callback in callbacks):
+                    callbacks.insert(0, kind())
 
     def _seqpar_run(self) -> Run | None:
         callbacks = getattr(self._trainer, "callbacks", ())
@@ -62,7 +63,7 @@ class _Mixin(_Module):  # type: ignore[misc,valid-type]
         scope = active_scope()
         if scope is None and not layout.is_plain:
             raise RuntimeError("This works on a sharded batch only inside `training_step` or another step method.")
-        return scope and scope.step.shard_for(layout)
+        return None if scope is None else scope.step.shard_for(layout)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         return super().load_state_dict(with_own_keys(self, state_dict), *args, **kwargs)
@@ -104,8 +105,8 @@ class ContextParallelAttentionMixin(_Mixin):
     def shard_batch(self, batch: Any, spec: BatchSpec | None = None) -> Any:
         """This rank's part of a batch of whole sequences. The result carries its ``.layout``."""
         spec = spec if spec is not None else "auto" if self.batch_spec == "manual" else self.batch_spec
-        scope, run = active_scope(), self._seqpar_run()
-        return shard_batch(Step(), batch, spec) if run is None else run.shard(scope and scope.step, batch, spec)
+        run = self._seqpar_run()
+        return shard_batch(Step(), batch, spec) if run is None else run.shard(batch, spec)
 
     def gather_sequence(self, x: Tensor, dim: int = 1, *, layout: Layout | None = None) -> Tensor:
         """A per-token tensor in its original rows, order and length, on every rank. Differentiable."""
@@ -125,6 +126,8 @@ class ContextParallelAttentionMixin(_Mixin):
     def unsharded(self) -> AbstractContextManager[None]:
         """Inside, models take whole sequences and use their ordinary attention, as ``generate`` needs."""
         scope = active_scope()
+        if scope is not None:
+            scope.step.ran_unsharded = True
         return entered(scope and replace(scope, is_whole=True, is_suspended=True, model_call=None))
 
     def sharded_as(self, layout: Layout) -> AbstractContextManager[None]:
@@ -136,7 +139,7 @@ class ContextParallelAttentionMixin(_Mixin):
     def shard_rng(self) -> Iterator[None]:
         """Inside, random numbers differ from shard to shard, as per-token noise must. Recomputation repeats them."""
         scope, run = active_scope(), self._seqpar_run()
-        mesh = Mesh() if run is None else run.mesh
+        mesh = scope.step.mesh if scope is not None else Mesh() if run is None else run.mesh
         with entered(scope and replace(scope, in_shard_rng=True)), shard_stream(mesh, self.device):
             yield
 
@@ -203,7 +206,7 @@ class ChunkedLossMixin(_Mixin):
         """``[rows, local]``: the log-probability of each token's target, and 0 where there is none. Chunked."""
         scope, ids = active_scope(), batch["input_ids"]
         scope = scope and scope.for_inputs([ids])
-        shard = scope and scope.resolve()
+        shard = None if scope is None else scope.resolve()
         if shard is None or not shard.holds(ids):
             # Whole sequences, on one device or inside `unsharded()`.
             own = Step()

@@ -136,3 +136,12 @@ def assert_trained_alike(results, expected, tolerance=1e-5):
         assert_close(ours["gradients"][0], expected["gradients"][0], tolerance, "gradients")
         assert_close(ours["losses"], expected["losses"], tolerance, "losses")
         assert_close(ours["weights"], expected["weights"], tolerance, "weights")
+
+
+def without_prefix(result):
+    """For a reference that trained a whole LightningModule: its names as `fitting.Recorder` gives them."""
+
+    def renamed(tensors):
+        return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+    return result | {"gradients": list(map(renamed, result["gradients"])), "weights": renamed(result["weights"])}

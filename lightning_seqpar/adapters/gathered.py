@@ -27,7 +27,7 @@ def run_gathered(name: str, dim: int, forward: Callable, *args: Any, **kwargs: A
     Backward gathers and runs again, so only the shard is saved.
     """
     scope = active_scope()
-    shard = scope and scope.resolve()
+    shard = None if scope is None else scope.resolve()
     if scope is None or shard is None:
         return forward(*args, **kwargs)
     shard.attention_calls += 1

@@ -67,16 +67,24 @@ def _stock_name(original: str) -> str:
 @torch.compiler.disable
 def _mask(original: str, *, mask_function: Callable, **arguments: Any) -> Any:
     scope = active_scope()
-    call = scope and scope.model_call
+    call = None if scope is None else scope.model_call
     if scope is not None and call is not None:
+        recipe = _read(mask_function, MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None))
         if not scope.step.is_reference:
-            recipe = MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None)
-            return _read(mask_function, recipe)
+            return recipe
+        if recipe.chunk_size is not None and call.shard.documents.is_packed:
+            mask_function = _from_document_starts(mask_function, call.shard)
         same_document = call.shard.same_document()
         mask_function = and_masks(mask_function, lambda row, head, query, key: same_document[row, query, key])
         arguments |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     stock = ALL_MASK_ATTENTION_FUNCTIONS.get(_stock_name(original))
     return None if stock is None else stock(mask_function=mask_function, **arguments)
+
+
+def _from_document_starts(mask_function: Callable, shard: Shard) -> Callable:
+    """Chunks count from each document's start. transformers takes the left padding off again."""
+    index = shard.documents.positions(shard.device) + shard.valid.int().argmax(1, keepdim=True)
+    return lambda row, head, query, key: mask_function(row, head, index[row, query], index[row, key])
 
 
 def _read(mask_function: Callable, recipe: MaskRecipe) -> MaskRecipe:
@@ -116,7 +124,7 @@ def _attention(
     recipe, explicit = attention_mask, None
     if not isinstance(recipe, MaskRecipe):
         scope = active_scope()
-        call = scope and scope.model_call
+        call = None if scope is None else scope.model_call
         if scope is None or call is None or scope.step.is_reference:
             eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
             name = _stock_name(original)

@@ -27,7 +27,7 @@ def swap_loss(model: Any, swaps: Swaps) -> None:
 @torch.compiler.disable
 def _run_head(head: Any, forward: Callable, hidden: Tensor) -> Tensor:
     scope = active_scope()
-    call = scope and scope.model_call
+    call = None if scope is None else scope.model_call
     if (
         scope is None
         or call is None

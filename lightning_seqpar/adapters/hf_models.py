@@ -86,7 +86,7 @@ def tensor_parallel_styles(model: Any) -> dict[nn.Module, str]:
     """The model's own ``tp_plan``, by module."""
     plan = dict(model.tp_plan or {})
     modules = {plain_name(name): module for name, module in model.named_modules()}
-    styles = {}
+    styles: dict[nn.Module, str] = {}
     for pattern, style in plan.items():
         matched = [module for name, module in modules.items() if fnmatchcase(name, pattern)]
         # An entry for a bare parameter marks the module that holds it as one that we cannot shard.

@@ -163,7 +163,7 @@ def _split(scope: Scope, value: Any, dim: int) -> Any:
 def _gather_output(name: str, dim: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     output = forward(*args, **kwargs)
     scope = active_scope()
-    shard = scope and scope.resolve()
+    shard = None if scope is None else scope.resolve()
     if scope is None or shard is None:
         return output
     if not any(rows_and_length(x, dim) == shard.layout.local_shape for x in tensors(output)):

@@ -126,11 +126,20 @@ def join_sequence(shared: TensorGroup, forward: Callable, *args: Any, **kwargs: 
     return output
 
 
-@torch.compiler.disable(recursive=False)
-def on_joined_sequence(shared: TensorGroup, is_split_inside: bool, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+def run_on_joined_sequence(shared: TensorGroup, module: nn.Module, *, is_split_inside: bool) -> None:
     """Attention or an MLP. If its layers are split, the last of them splits the sequence again."""
-    args, kwargs = _on_hidden((args, kwargs), partial(shared.gather_sequence, sum_gradient=is_split_inside))
+    # Hooks stay outside whatever a run wraps around `forward`, which expects the context rank's whole shard.
+    module.register_forward_pre_hook(partial(_before_joined, shared, is_split_inside), with_kwargs=True)
+    module.register_forward_hook(partial(_after_joined, shared, is_split_inside), prepend=True)
+
+
+@torch.compiler.disable
+def _before_joined(shared: TensorGroup, is_split_inside: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
     _mark(is_tensor_split=False)
-    output = forward(*args, **kwargs)
+    return _on_hidden((args, kwargs), partial(shared.gather_sequence, sum_gradient=is_split_inside))
+
+
+@torch.compiler.disable
+def _after_joined(shared: TensorGroup, is_split_inside: bool, module: nn.Module, args: Any, output: Any) -> Any:
     _mark(is_tensor_split=True)
     return output if is_split_inside else _on_hidden(output, partial(ops.scatter_to_sequence_group, group=shared.group))

@@ -126,7 +126,7 @@ class TensorPlan:
         for module, style in self.styles.items():
             parent: Any = self.parents[module]
             if style in ("colwise", *ROWS):
-                rows, columns = getattr(module, "base_layer", module).weight.shape  # type: ignore[misc,union-attr]
+                rows, columns = getattr(module, "base_layer", module).weight.shape  # type: ignore[misc]
                 features, head = columns if style in ROWS else rows, _head_size(parent)
                 is_by_head = head is not None and style != "rowwise_split_input" and features % head == 0
                 counts[self.names[module]] = (features // head, "heads") if is_by_head else (features, "features")
@@ -174,7 +174,7 @@ class TensorPlan:
             )
         in_layers = {inner for module in inside for inner in module.modules()}
         is_split_inside = bool(linear) and all(module in in_layers for module in child.modules() if module._parameters)
-        layers.wrap(child, layers.on_joined_sequence, self.shared, is_split_inside)
+        layers.run_on_joined_sequence(self.shared, child, is_split_inside=is_split_inside)
         return dict.fromkeys(linear, "gathered") if is_split_inside else {}
 
     def _apply(self, module: Any, style: str, entry: str | None) -> None:

@@ -10,7 +10,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from lightning_seqpar.adapters.swaps import Swaps
-from lightning_seqpar.attention.scope import Override, active_scope
+from lightning_seqpar.attention.scope import Override, active_scope, current_shard
 from lightning_seqpar.attention.sdpa import is_padding_mask, scaled_dot_product_attention
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
@@ -24,7 +24,7 @@ def _sdpa(function: Callable, *args: Any, **kwargs: Any) -> Tensor:
 def _multi_head(function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """The body of ``nn.MultiheadAttention``, whose own call to attention an override cannot see."""
     scope = active_scope()
-    shard = scope and scope.resolve()
+    shard = None if scope is None else scope.resolve()
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -87,8 +87,7 @@ def adapt_torch_modules(root: nn.Module, swaps: Swaps) -> None:
 @torch.compiler.disable(recursive=False)
 def _without_guessing(mask_name: str, flag_name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     """torch calls a triangular mask causal, and a window wider than the shard looks just like one."""
-    scope = active_scope()
-    shard = scope and scope.resolve()
+    shard = current_shard()
     if shard is not None and shard.layout.size > 1:
         bound = inspect.signature(forward).bind(*args, **kwargs)
         if bound.arguments.get(flag_name) is None and bound.arguments.get(mask_name) is not None:

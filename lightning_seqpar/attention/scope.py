@@ -54,6 +54,8 @@ class Step:
     whole_inputs: list[Tensor] = field(default_factory=list)
     batch_keys: set[Any] = field(default_factory=set)
     ran_model: bool = False
+    # The step has asked for whole sequences, so it may be meant to shard nothing.
+    ran_unsharded: bool = False
     has_pooled: bool = False
 
     _grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
@@ -124,7 +126,7 @@ _local = _Local()
 
 
 def _saved_tensor_hook() -> Callable | None:
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)  # type: ignore[attr-defined]
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     return hooks and hooks[0]
 
 

@@ -53,7 +53,7 @@ class SequenceParallelMonitor(pl.Callback):
     on_train_start = on_train_epoch_start = on_validation_end = _restart_clock
 
     @override
-    def on_train_batch_end(self, trainer: pl.Trainer, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         run = pl_module._seqpar_run() if hasattr(pl_module, "_seqpar_run") else None
         if run is None:
             raise TypeError("SequenceParallelMonitor needs a LightningModule with one of the library's mixins.")

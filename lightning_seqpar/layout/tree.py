@@ -51,10 +51,10 @@ def rebuild(node: Any, changes: Mapping[Path, Any], attributes: Mapping[Path, di
     if not changes and not attributes:
         return node
     if () in changes:
-        return _with_attributes(changes[()], attributes.get((), {}))
+        return changes[()]
     children, own = _children(node), dict(attributes.get((), {}))
     assert children is not None
-    changed = {}
+    changed: dict[Any, Any] = {}
     for key in dict.fromkeys(path[0] for path in (*changes, *attributes) if path):
         child = rebuild(children.get(key), _below(changes, key), _below(attributes, key))
         (changed if key in children or isinstance(node, Mapping) else own)[key] = child
@@ -82,7 +82,7 @@ def _with_children(node: Any, children: dict[Any, Any], changed: dict[Any, Any])
 
 def _with_attributes(node: Any, attributes: dict[str, Any]) -> Any:
     if attributes and not hasattr(node, "__dict__"):
-        opened = _opened(type(node))
+        opened: Any = _opened(node.__class__)
         if dataclasses.is_dataclass(node):
             node, attributes = object.__new__(opened), {**(_children(node) or {}), **attributes}
         else:

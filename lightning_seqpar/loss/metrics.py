@@ -18,6 +18,7 @@ class TokenMetric(Metric):
     full_state_update = False
     total: Tensor
     count: Tensor
+    _forward_cache: Any
 
     def __init__(self, ignore_index: int = IGNORE_INDEX, **kwargs: Any) -> None:
         super().__init__(**kwargs)

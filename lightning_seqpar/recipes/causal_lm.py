@@ -69,7 +69,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Tensor:
         output = self.model(**batch)
         self.metrics["train_loss"](output.logits, batch["shift_labels"])
-        self.log("train_loss", self.metrics["train_loss"], prog_bar=True)  # type: ignore[arg-type]
+        self.log("train_loss", self.metrics["train_loss"], prog_bar=True)
         return output.loss
 
     def _evaluate(self, stage: str, batch: dict[str, Tensor]) -> None:

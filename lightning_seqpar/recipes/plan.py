@@ -145,15 +145,16 @@ def main(args: list[str]) -> None:
     chosen = next(each for each in found if (each.context, each.ulysses) == (given.devices, ulysses))
     print(
         f"{config.model_type}: {model.layers.total()} attention layers, {model.heads.queries} query and "
-        f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in {np.mean([len(row) for row in rows]):.3g} "
-        f"document(s), {given.layout} layout.\n"
+        f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in "
+        f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
     )
     print("  data  context  tensor  attention      tokens/rank   MB sent/rank  slowest/mean")
     for each in found:
         name = f"hybrid {each.ulysses}x{each.context // each.ulysses}" if each.attention == "hybrid" else each.attention
         print(
             f"{'*' if each is chosen else ' '} {each.data:4}  {each.context:7}  {each.tensor:6}  {name:13}  "
-            f"{max(layout.local_length for layout in each.layouts):11,}  {each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}"
+            f"{max(layout.local_length for layout in each.layouts):11,}  "
+            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}"
         )
     print("\nMB sent is attention's own traffic for one row, forward and backward. * is what `auto` picks:\n")
     print(_yaml(chosen, node, given.layout))

@@ -34,7 +34,7 @@ class ReadAhead:
     """Looks at the next batches without taking them from Lightning, and knows where the loaders stood before each."""
 
     def __init__(self, trainer: Trainer) -> None:
-        self.loop = trainer.fit_loop
+        self.loop: Any = trainer.fit_loop
         self._states: dict[int, list[Any]] = {}
 
     def peek(self, count: int) -> list[Any]:

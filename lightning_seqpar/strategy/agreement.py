@@ -20,7 +20,7 @@ def fingerprint(batch: Any, *, floats: bool = True) -> int:
 
 
 def _describe(batch: Any, floats: bool) -> dict[str, tuple[Any, int]]:
-    described = {}
+    described: dict[str, tuple[Any, int]] = {}
     for path, leaf in leaves(batch):
         name = ".".join(map(str, path))
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:

@@ -38,7 +38,7 @@ def gather_tensors(state: Any) -> Any:
         if id(x) not in gathered:
             gathered[id(x)] = x.detach()
             if isinstance(x, DTensor):
-                whole = x.detach().full_tensor()
+                whole = x.full_tensor().detach()
                 gathered[id(x)] = whole.to("cpu" if dist.get_rank() == 0 else "meta", copy=True)
         return gathered[id(x)]
 
@@ -47,7 +47,8 @@ def gather_tensors(state: Any) -> Any:
 
 def plain_state_dict(module: nn.Module) -> dict[str, Any]:
     """With the keys of the unwrapped model. Tied weights are one object, so that they are saved once."""
-    state, detached = module.state_dict(keep_vars=True), {}
+    state = module.state_dict(keep_vars=True)
+    detached: dict[int, tuple[Tensor, Tensor]] = {}
     for key in list(state):
         value = state.pop(key)
         if isinstance(value, Tensor):

@@ -93,7 +93,7 @@ def install(module: Any, mesh: Mesh, settings: Settings, swaps: Swaps) -> Instal
             f"{name} ({type(e).__name__})" for name, e in plan.items()
         ]
 
-    batch_spec = getattr(module, "batch_spec", "auto")
+    batch_spec: Any = getattr(module, "batch_spec", "auto")
     if batch_spec == "auto" and any(isinstance(entry, Split) for entry in plan.values()):
         batch_spec = "manual"
     always = mesh.peers is not None or bool(plan) or batch_spec == "manual" or not module.automatic_optimization

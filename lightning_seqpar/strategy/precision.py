@@ -60,7 +60,10 @@ def _clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
 @torch.no_grad()
 def _unscale(unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
     """Unscale the local shards, and let every rank skip the step if any has overflowed."""
-    shards = [SimpleNamespace(grad=gradient) for gradient in _local_gradients(_parameters(optimizer))]
+    shards = []
+    for gradient in _local_gradients(_parameters(optimizer)):
+        shards.append(gradient.detach())
+        shards[-1].grad = gradient
     overflows = unscale(SimpleNamespace(param_groups=[{"params": shards}]), *args)
     for overflow in overflows.values():
         dist.all_reduce(overflow, dist.ReduceOp.MAX)

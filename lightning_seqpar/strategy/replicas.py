@@ -74,7 +74,7 @@ def whole_predictions(step: Step, output: Any) -> Any:
     return map_tensors(output, gather)
 
 
-def write_predictions_once(trainer: Trainer, mesh: Mesh, swaps: Swaps) -> None:
+def write_predictions_once(trainer: Any, mesh: Mesh, swaps: Swaps) -> None:
     """Every rank of a group has the same predictions, so only the first hands them to the writers."""
     for writer in trainer.callbacks if group_rank(mesh.peers) else ():
         if isinstance(writer, BasePredictionWriter):

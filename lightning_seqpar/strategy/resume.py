@@ -52,12 +52,11 @@ def restore_loader_states(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 def resume_loaders(trainer: Trainer) -> None:
     """Lightning leaves the states unused if it set the loaders up early, as `estimated_stepping_batches` makes it."""
-    loop = trainer.fit_loop
+    loop: Any = trainer.fit_loop
     states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
     loaders = stateful_loaders(loop)
     if not states or not is_mid_epoch(trainer) or any(getattr(x, "resumes_on_any_data_size", False) for x in loaders):
         return
-    assert loop._combined_loader is not None and loop._data_fetcher is not None
     for loader in loop._combined_loader.flattened:
         _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
     loop._combined_loader._load_state_dicts(states)

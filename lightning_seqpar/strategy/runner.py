@@ -15,10 +15,10 @@ from typing_extensions import override
 
 from lightning_seqpar.accelerator import refuse_cpu_on_npu_host
 from lightning_seqpar.adapters.swaps import Swaps
-from lightning_seqpar.attention.scope import Step, forget_scope, run_step
+from lightning_seqpar.attention.scope import Step, active_scope, forget_scope, run_step
 from lightning_seqpar.attention.shard import Settings, Shard
 from lightning_seqpar.layout.batch import BatchSpec, find_sequences
-from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild
+from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild, tensors
 from lightning_seqpar.loss.logits import LazyLogits
 from lightning_seqpar.strategy.accumulation import ReadAhead, Window, plausible_counts
 from lightning_seqpar.strategy.agreement import agree, uneven_batches
@@ -169,9 +169,10 @@ class Run:
             if any(empty) and not all(empty):
                 raise uneven_batches(empty, self.mesh, "every step")
 
-    def shard(self, step: Step | None, batch: Any, spec: BatchSpec) -> Any:
+    def shard(self, batch: Any, spec: BatchSpec) -> Any:
         """Shard a batch by hand, in a step or before it."""
-        step = step or self._early or self.new_step()
+        scope = active_scope()
+        step = self._early or self.new_step() if scope is None else scope.step
         if not self._in_step:
             self._early = step
         if step.mesh.peers is not None and step.probe is None:
@@ -220,6 +221,7 @@ class Run:
             return whole_predictions(step, output) if name == "predict_step" else output
 
         output = run_step(step, body)
+        step.ran_model |= not step.ran_unsharded and any(x.requires_grad for x in tensors(output))
         if self.strategy is not None and not torch.is_grad_enabled():
             self.strategy.release_parameters()
         return output

@@ -125,7 +125,7 @@ class _Placer:
         return placed
 
 
-def own_part(whole: Tensor, mesh: Any, placements: Any) -> DTensor:
+def own_part(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
     """A DTensor from a whole tensor that every rank has. It holds no reference to the rest."""
     return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
 
@@ -155,18 +155,18 @@ class GradientSync:
         self._is_summed = False
 
     def then(self, post_backward: Callable, *args: Any) -> Any:
-        self._after_backward()
-        return post_backward(*args)
-
-    def _after_backward(self) -> None:
         self.release_parameters()
         if not self.is_blocked:
-            for parameter in self.replicated:
-                if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
-                    parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-            reduce_gradients([p for p in self.summed if p.requires_grad], self.mesh.tensor, mean=False)
+            self.sum_over_tensor_group()
             reduce_gradients([p for p in self.replicated if p.requires_grad], self.mesh.data_context, mean=True)
             self._is_summed = True
+        return post_backward(*args)
+
+    def sum_over_tensor_group(self) -> None:
+        for parameter in self.replicated:
+            if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        reduce_gradients([p for p in self.summed if p.requires_grad], self.mesh.tensor, mean=False)
 
 
 def _mesh_dims(x: Tensor) -> set[str]:

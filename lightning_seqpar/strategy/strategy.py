@@ -27,7 +27,7 @@ from lightning_seqpar.adapters.swaps import Swaps
 from lightning_seqpar.attention.shard import Settings
 from lightning_seqpar.distributed.collectives import broadcast_object
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
-from lightning_seqpar.rng import share_ambient_state
+from lightning_seqpar.rng import restoring_ambient, share_ambient_state
 from lightning_seqpar.strategy import checkpoints, loaders
 from lightning_seqpar.strategy.launching import GatheringLauncher, JobGuard, ScriptLauncher
 from lightning_seqpar.strategy.options import check_options, check_ulysses_size
@@ -85,7 +85,7 @@ class SequenceParallelStrategy(DDPStrategy):
 
     def _forget_run(self) -> None:
         self._swaps, self._has_failed = Swaps(), False
-        self._sync: GradientSync | None = None
+        self.gradient_sync: GradientSync | None = None
         self.signals: Any = None
 
     @property
@@ -138,7 +138,9 @@ class SequenceParallelStrategy(DDPStrategy):
         if (previous := vars(self).get("_guard")) is not None:
             previous.release()
         self._guard = JobGuard(self.launcher)
-        super().setup_environment()
+        # Lightning reseeds here, but not on one device, and the streams should run as they do there.
+        with restoring_ambient(self.root_device):
+            super().setup_environment()
         module: Any = self.lightning_module
         self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self._timeout)
         self.settings = replace(self.settings, node_size=max(1, self.num_processes // self.tensor_parallel_size))
@@ -156,7 +158,7 @@ class SequenceParallelStrategy(DDPStrategy):
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
         assert self.lightning_module is not None
-        trainer = self.lightning_module.trainer
+        trainer: Any = self.lightning_module.trainer
         if isinstance(dataloader, loaders.BroadcastLoader):
             return dataloader
         if self._splits_loaders and trainer.state.fn != TrainerFn.PREDICTING:
@@ -196,7 +198,7 @@ class SequenceParallelStrategy(DDPStrategy):
         self.precision_plugin.convert_module(module).to(self.root_device)
         if self.fsdp == "manual" and not any(isinstance(each, FSDPModule) for each in module.modules()):
             raise ValueError("`fsdp='manual'` needs `configure_model` to call `fully_shard`, but nothing is sharded.")
-        self._sync = GradientSync(module, self.mesh)
+        self.gradient_sync = GradientSync(module, self.mesh)
         # FSDP keeps buffers from one forward to the next, and training cannot use those of inference mode.
         for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
             self._swaps.set(loop, "inference_mode", False)
@@ -207,7 +209,7 @@ class SequenceParallelStrategy(DDPStrategy):
         self.setup_precision_plugin()
         adapt_to_shards(self.precision_plugin, self._swaps)
         # Before `on_after_backward`, which must see finished gradients as it does under DDP.
-        self._swaps.wrap(self.precision_plugin, self._sync.then, method="post_backward")
+        self._swaps.wrap(self.precision_plugin, self.gradient_sync.then, method="post_backward")
 
     @override
     def configure_ddp(self) -> None:
@@ -235,28 +237,34 @@ class SequenceParallelStrategy(DDPStrategy):
         if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
             self.model._sync_buffers()
 
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        # Lightning rounds the mean of integers down, and weights logged values by the mean of the ranks' sample counts.
+        is_mean = reduce_op in ("mean", "avg") and isinstance(tensor, Tensor) and not tensor.is_floating_point()
+        return super().reduce(tensor.float() if is_mean else tensor, group, reduce_op)
+
     @contextmanager
     @override
     def block_backward_sync(self) -> Iterator[None]:
-        if self._sync is not None:
-            self._sync.is_blocked = True
+        if self.gradient_sync is not None:
+            self.gradient_sync.is_blocked = True
         try:
             with super().block_backward_sync():
                 yield
         finally:
-            if self._sync is not None:
-                self._sync.is_blocked = False
+            if self.gradient_sync is not None:
+                self.gradient_sync.is_blocked = False
 
     @override
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
-        if self._sync is not None:
-            self._sync.before_backward()
+        if self.gradient_sync is not None:
+            self.gradient_sync.before_backward()
 
     def release_parameters(self) -> None:
         """Return parameters that FSDP has kept whole after a forward to their shards."""
-        if self._sync is not None:
-            self._sync.release_parameters()
+        if self.gradient_sync is not None:
+            self.gradient_sync.release_parameters()
 
     @override
     def lightning_module_state_dict(self) -> dict[str, Any]:
@@ -325,9 +333,9 @@ class SequenceParallelStrategy(DDPStrategy):
                 # Rank 0's process must not end while another data rank still has batches to go.
                 self.barrier()
                 guard.release()
-        if self._sync is not None and self.lightning_module is not None:
+        if self.gradient_sync is not None and self.lightning_module is not None:
             # Shards stay on their devices, where their meshes expect them.
-            self._sync.release_parameters()
+            self.gradient_sync.release_parameters()
             self._swaps.set(self.lightning_module, "cpu", lambda: None)
             self._swaps.set(self, "_optimizers", [])
         super().teardown()

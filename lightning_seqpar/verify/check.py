@@ -109,7 +109,9 @@ class FirstStepCheck:
                 if loss.requires_grad and self.module.automatic_optimization and name == "training_step":
                     with torch.autocast(self.device.type, enabled=False):
                         loss.backward()
-            self.module.trainer.strategy.release_parameters()
+            if (sync := self.module.trainer.strategy.gradient_sync) is not None and name == "training_step":
+                sync.release_parameters()
+                sync.sum_over_tensor_group()
             trained = [(key, p) for key, p in self.module.named_parameters() if p.requires_grad]
             gradients = {plain_name(key): _fold(p.grad, self.device) for key, p in trained if name == "training_step"}
         scalars = {key: x.detach().float().to(self.device) for key, x in losses.items() if isinstance(x, Tensor)}

@@ -14,9 +14,10 @@ from torchmetrics import Metric, MetricCollection
 from lightning_seqpar.adapters.plan import plain_name
 from lightning_seqpar.attention.scope import Override, active_scope, in_backward
 from lightning_seqpar.attention.shard import Shard
+from lightning_seqpar.layout.layout import to_device
 from lightning_seqpar.layout.tree import Path, leaves, rebuild
 
-_RANDOM = [
+_RANDOM: list[Callable] = [
     *(torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like),
     *(torch.normal, torch.bernoulli, torch.multinomial, torch.poisson, Tensor.bernoulli, Tensor.multinomial),
     *(Tensor.normal_, Tensor.uniform_, Tensor.bernoulli_, Tensor.random_, Tensor.exponential_),
@@ -45,7 +46,7 @@ def _counterparts(ours: Tensor, whole: Tensor, shards: list[Shard]) -> Iterator[
     """Each way in which ``ours`` could be a shard of ``whole``: that shard, and where its real tokens are."""
     # The stock loss is NaN without targets, where ours is zero.
     if ours.shape == whole.shape and not (whole.ndim == 0 and whole.isnan()):
-        yield whole, torch.ones((), dtype=torch.bool, device=ours.device)
+        yield whole, _real_tokens(whole, shards)
     for shard in shards if ours.ndim == whole.ndim else ():
         layout, valid = shard.layout, shard.valid.to(ours.device)
         # Rows first; rows second; one table for all rows; and both orders of flattening.
@@ -68,6 +69,16 @@ def _counterparts(ours: Tensor, whole: Tensor, shards: list[Shard]) -> Iterator[
             is_table = row_dim == 0 and ours.shape != whole.shape and part.shape[1:] in (ours.shape, ours.shape[1:])
             if part.shape == ours.shape or (is_table and ours.numel() == part[0].numel()):
                 yield part, real
+
+
+def _real_tokens(whole: Tensor, shards: list[Shard]) -> Tensor:
+    """Where a gathered tensor is not padding, whose values are of no concern."""
+    for shard in shards:
+        real = to_device(shard.documents.real, whole.device)
+        for shape in (real.shape, (real.numel(),)):
+            if whole.shape[: len(shape)] == shape:
+                return real.view(*shape, *[1] * (whole.ndim - len(shape)))
+    return torch.ones((), dtype=torch.bool, device=whole.device)
 
 
 def _is_plain(x: Any) -> bool:
@@ -95,6 +106,8 @@ class Comparison:
         self.last_agreed: str | None = None
         self.drew_shared_noise = self.reduced_raw = False
         self._order = 0
+        self._whole_noise: list[Tensor] = []
+        self._replayed: list[tuple[Tensor, Tensor]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -155,11 +168,14 @@ class Comparison:
         if not scope.in_shard_rng:
             lengths = {shard.layout.local_length for shard in scope.candidates}
             self.drew_shared_noise |= not scope.step.is_reference and bool(lengths & set(noise.shape))
-        elif not scope.step.is_reference:
-            for _, value, _ in self._match(function, {(): noise}, scope.step.shards).values():
-                noise.copy_(value)
-        elif not in_backward():
-            self.recorded[function].append({(): noise.clone()})
+        elif scope.step.is_reference:
+            self._whole_noise += [] if in_backward() else [noise.clone()]
+        else:
+            if not in_backward() and self._whole_noise:
+                part, real = next(_counterparts(noise, self._whole_noise.pop(0), scope.candidates), (noise, True))
+                self._replayed.append((noise.clone(), _with_values(noise, part, torch.as_tensor(real))))
+            # A recomputation draws what forward drew, and so finds the same replacement.
+            noise.copy_(next((new for old, new in self._replayed if torch.equal(old, noise)), noise))
         return noise
 
     def _on_all_reduce(

@@ -66,13 +66,14 @@ class Probe:
             elif name == "attention_mask" and value.ndim > 2:
                 cut[path] = value[..., -length:, -length:]
             elif name in ("labels", "shift_labels") and path in cut and cut[path].shape == real.shape:
+                # The step may read these for more than its loss if it has chosen another fill.
+                if sequences.fields[path][1].fill != IGNORE_INDEX:
+                    continue
                 cut[path] = self._targets(cut[path], value, Documents(real, begins), is_shifted=name != "labels")
         return cut
 
     def _targets(self, labels: Tensor, whole: Tensor, documents: Documents, *, is_shifted: bool) -> Tensor:
         """Targets on every rank, and fewer on the first, so that a plain mean over each shard is wrong."""
-        if labels.is_floating_point():
-            return labels
         classes = whole[whole != IGNORE_INDEX][: labels.numel()]
         classes = classes if len(classes) else labels.new_zeros(1)
         filler = classes.repeat(-(-labels.numel() // len(classes)))[: labels.numel()].view_as(labels)
