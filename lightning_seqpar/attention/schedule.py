@@ -16,7 +16,7 @@ from lightning_seqpar.layout.layout import Layout, ranges, to_device
 from lightning_seqpar.layout.reach import Reach
 
 # K/V that a rank may have posted ahead, each way, in multiples of its own.
-BUDGET = 4
+BUDGET = 6
 # A short ring has too few steps to hide its first transfer, so it sends long messages in parts.
 _MIN_ROUNDS, _MIN_PART = 3, 512
 

@@ -13,6 +13,7 @@ from lightning_seqpar.attention.cost import pairs_computed
 from lightning_seqpar.attention.functional import hybrid_attention
 from lightning_seqpar.attention.ulysses import choose_ulysses_size
 from lightning_seqpar.distributed.collectives import Group, all_gather, all_reduce, group_rank, group_size
+from lightning_seqpar.kernels.cpu import fast_cpu_dtype
 from lightning_seqpar.kernels.interface import accumulation_dtype
 from lightning_seqpar.layout.batch import IGNORE_INDEX, Sequences
 from lightning_seqpar.layout.documents import Documents
@@ -222,7 +223,9 @@ class Shard:
 
 
 def _torch_is_fused(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> bool:
-    """Whether torch's own function is sure not to fall back to a full matrix of scores."""
+    """Whether torch's own function is as fast as ours, and sure not to fall back to a full matrix of scores."""
     if q.shape[-1] != v.shape[-1]:
         return False
-    return not dropout_p if q.is_cpu else q.is_cuda and q.shape[-1] % 8 == 0 and q.shape[1] == k.shape[1]
+    if q.is_cpu:
+        return not dropout_p and fast_cpu_dtype(q.dtype) == q.dtype
+    return q.is_cuda and q.shape[-1] % 8 == 0 and q.shape[1] == k.shape[1]

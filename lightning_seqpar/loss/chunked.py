@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_seqpar.distributed.collectives import Group, group_rank, raw_all_gather, raw_all_reduce
 from lightning_seqpar.distributed.gradients import local
+from lightning_seqpar.kernels.cpu import fast_cpu_dtype
 from lightning_seqpar.kernels.interface import accumulation_dtype
 
 
@@ -129,6 +130,7 @@ class _Sweep:
         self.dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
         if torch.is_autocast_enabled(device.type) and self.dtype != torch.float64:
             self.dtype = torch.get_autocast_dtype(device.type)
+        self.dtype = fast_cpu_dtype(self.dtype) if device.type == "cpu" else self.dtype
         sizes = [len(head.weight)]
         if head.vocab_group is not None:
             sizes = raw_all_gather(torch.tensor(sizes, device=device), 0, head.vocab_group).tolist()

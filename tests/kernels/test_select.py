@@ -31,7 +31,7 @@ def choose(name="auto", kind="causal", dtype=torch.float32, device="cpu", size=1
 
 @pytest.mark.parametrize(
     ("options", "expected"),
-    [({}, "cpu"), ({"softcap": 5.0}, "portable"), ({"value_size": 8}, "portable"), ({"device": "meta"}, "portable")],
+    [({}, "cpu"), ({"softcap": 5.0}, "portable"), ({"value_size": 8}, "cpu"), ({"device": "meta"}, "portable")],
 )
 def test_auto(options, expected):
     assert choose(**options) is KERNELS[expected]

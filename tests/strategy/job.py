@@ -6,12 +6,14 @@ import sys
 import time
 from pathlib import Path
 
-if "without-extras" in sys.argv:
-    sys.modules.update(dict.fromkeys(("transformers", "datasets", "jsonargparse", "torch_npu")))
-
 import lightning as L
 import torch
 import torch.nn.functional as F
+
+if "without-extras" in sys.argv:
+    # After Lightning, which imports whichever of these it finds installed.
+    extras = ("transformers", "datasets", "jsonargparse", "matplotlib", "torch_npu")
+    sys.modules.update(dict.fromkeys([*extras, *(name for name in sys.modules if name.startswith(extras))]))
 
 from lightning_seqpar import SequenceParallelMixin, SequenceParallelStrategy
 

@@ -51,8 +51,7 @@ def test_mps_is_refused(monkeypatch):
 def test_the_wrong_base_class_and_order_are_refused():
     import pytorch_lightning
 
-    with pytest.raises(TypeError, match="import einops
-import lightning as L"):
+    with pytest.raises(TypeError, match="import lightning as L"):
         type("Old", (SequenceParallelMixin, pytorch_lightning.LightningModule), {})
     with pytest.raises(TypeError, match="Put the mixin first"):
         type("Late", (L.LightningModule, SequenceParallelMixin), {})

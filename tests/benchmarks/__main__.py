@@ -1,0 +1,50 @@
+"""Run benchmarks with nothing else running: python -m tests.benchmarks [NAME ...]"""
+
+import argparse
+import importlib
+import os
+import subprocess
+import sys
+
+import torch
+
+BENCHMARKS = {
+    "attention": "attention.loopback",
+    "slow-attention": "attention.slow_link",
+    "plans": "plans.main",
+    "loss": "loss.main",
+    "slow-fit": "training.against_deepspeed",
+    "overhead": "training.overhead",
+    "memory": "memory.main",
+    "wide": "wide.main",
+    "gpu": "gpu.main",
+}
+# Loopback is so fast beside a CPU that it hides all communication.
+SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 256kb latency 200ms"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")
+    parser.add_argument("--inside-namespace", action="store_true", help=argparse.SUPPRESS)
+    given = parser.parse_args()
+    if unknown := set(given.names) - set(BENCHMARKS):
+        parser.error(f"unknown benchmarks: {', '.join(unknown)}")
+    for name in given.names or BENCHMARKS:
+        if name.startswith("slow-") and not given.inside_namespace:
+            if name == "slow-fit":
+                importlib.import_module("tests.benchmarks.training").download()
+            again = [sys.executable, "-m", "tests.benchmarks", "--inside-namespace", name]
+            environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+            subprocess.run(
+                ["unshare", "-rn", "sh", "-c", f'{SLOW_LINK} && exec "$@"', "sh", *again], env=environment, check=True
+            )
+        else:
+            module, function = BENCHMARKS[name].split(".")
+            getattr(importlib.import_module(f"tests.benchmarks.{module}"), function)()
+            importlib.import_module("tests.ranks").stop_all()
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main()
