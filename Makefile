@@ -16,7 +16,8 @@ lint: $(VENV)/installed
 	$(BIN)/mypy
 
 benchmark: $(VENV)/installed
-	$(BIN)/python -m tests.benchmarks
+	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt -e ".[benchmark]"
+	$(BIN)/python -m tests.benchmarks $(ONLY)
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)

@@ -41,7 +41,7 @@ def find_shard(scope: Scope, inputs: dict[str, Any], name: str) -> Shard | None:
     if shard.layout.local_shape != shard.documents.real.shape and (isinstance(keep, Tensor) or keep):
         raise NotImplementedError("`logits_to_keep` would count within each shard. Logits cost nothing until read.")
     for key in CUMULATIVE_LENGTHS:
-        if inputs.get(key) is not None and (shard.sequences is None or key not in shard.sequences.known):
+        if inputs.get(key) is not None and key not in shard.known:
             raise NotImplementedError(f"`{key}` must be in the batch, because documents are read before sharding.")
     return shard
 
@@ -57,7 +57,7 @@ def whole_inputs(shard: Shard, inputs: dict[str, Any]) -> dict[str, Any]:
         elif key in _PER_TOKEN and isinstance(value, Tensor) and value.shape[:2] == shard.layout.local_shape:
             value = shard.gather(value)
         whole[key] = value
-    known = shard.sequences.known if shard.sequences is not None else {}
+    known = shard.known
     return whole | {key: known[key] for key in ("attention_mask", "position_ids") if key in known and key not in whole}
 
 
@@ -78,8 +78,8 @@ def local_inputs(backbone: Any, shard: Shard, inputs: dict[str, Any], step: Step
         positions = _positions(backbone, shard, inputs, step)
     inputs["position_ids"] = shard.positions if positions is None and not is_ours else positions
 
-    if mask is None and shard.sequences is not None:
-        mask = shard.sequences.known.get("attention_mask")
+    if mask is None:
+        mask = shard.known.get("attention_mask")
     if isinstance(mask, Tensor) and mask.ndim == 2 and not step.is_reference:
         _check_padding(shard, mask)
         mask = None
@@ -106,7 +106,7 @@ def _positions(backbone: Any, shard: Shard, inputs: dict[str, Any], step: Step) 
 
 def _check_padding(shard: Shard, mask: Tensor) -> None:
     """Padding was read before sharding, so a mask that hides anything else would be dropped."""
-    known = shard.sequences.known.get("attention_mask") if shard.sequences is not None else None
+    known = shard.known.get("attention_mask")
     if mask is known or (known is not None and shard.original(mask) is known):
         return
     real = shard.valid if mask.shape == shard.layout.local_shape else to_device(shard.documents.real, mask.device)

@@ -72,7 +72,11 @@ class Targets:
             if self.is_causal and self.labels is not None:
                 # The stock loss knows nothing of documents.
                 begins = torch.from_numpy(self.shard.documents.begins).to(self.shard.device)
-                inputs["labels"] = self.labels.masked_fill(begins | ~self.shard.valid, self.ignore_index)
+                labels = self.labels
+                if labels is self.shard.fields.get("labels") and self.shard.original(labels) is not None:
+                    # As the loader gave them, even if `batch_spec` has shifted the field.
+                    labels = self.shard.known["labels"]
+                inputs["labels"] = labels.masked_fill(begins | ~self.shard.valid, self.ignore_index)
             if self.is_causal and self.shifted is not None and not self.shard.is_generated(self.shifted):
                 inputs["shift_labels"] = self.shifted
             return

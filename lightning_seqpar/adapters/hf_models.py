@@ -183,9 +183,9 @@ def _run_outermost(
         call.targets = Targets(model, shard, inputs, loss, scope.step, predicts_next_token(model))
     if call.whole_before:
         inputs = whole_inputs(shard, inputs)
-    elif model.base_model is not model and shard.sequences is not None:
+    elif model.base_model is not model:
         # The router's balance loss reads this mask, over the gathered logits.
-        whole_mask = shard.sequences.known.get("attention_mask")
+        whole_mask = shard.known.get("attention_mask")
         if shard.original(inputs.get("attention_mask")) is not None or inputs.get("attention_mask") is None:
             inputs["attention_mask"] = whole_mask
     if call.targets is not None:

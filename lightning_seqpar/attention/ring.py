@@ -73,6 +73,9 @@ class _Arrivals:
         self.ring, self.k, self.v = ring, k, v
         self.rounds = ring.schedule.rounds
         self.transfers: list[Transfer] = []
+        # Where the same tokens go to several ranks, the messages are views of one copy.
+        is_reused = sum(step.sent_tokens for step in self.rounds) > len(k)
+        self.packed = torch.cat([k, v], dim=-1) if is_reused else None
         if self.rounds:
             self._post_for(0)
 
@@ -89,7 +92,7 @@ class _Arrivals:
             sent = None
             if step.sent:
                 slots = step.sent_slots(self.k.device)
-                sent = torch.cat([self.k[slots], self.v[slots]], dim=-1)
+                sent = torch.cat([self.k[slots], self.v[slots]], -1) if self.packed is None else self.packed[slots]
             landing = _buffer(step.received_tokens, self.k, self.v)
             self.transfers.append(self.ring.transfer(sent, step.to, landing, step.source))
 

@@ -85,6 +85,11 @@ class Shard:
         """The length of the whole rows."""
         return self.layout.length
 
+    @property
+    def known(self) -> dict[str, Any]:
+        """The batch's whole fields with a known meaning."""
+        return {} if self.sequences is None else self.sequences.known
+
     @cached_property
     def positions(self) -> Tensor:
         """``[rows, local]``: each token's position in its document."""

@@ -55,14 +55,19 @@ def rebuild(node: Any, changes: Mapping[Path, Any], attributes: Mapping[Path, di
     children, own = _children(node), dict(attributes.get((), {}))
     assert children is not None
     changed: dict[Any, Any] = {}
-    for key in dict.fromkeys(path[0] for path in (*changes, *attributes) if path):
-        child = rebuild(children.get(key), _below(changes, key), _below(attributes, key))
+    changes_below, attributes_below = _by_first_key(changes), _by_first_key(attributes)
+    for key in changes_below | attributes_below:
+        child = rebuild(children.get(key), changes_below.get(key, {}), attributes_below.get(key))
         (changed if key in children or isinstance(node, Mapping) else own)[key] = child
     return _with_attributes(_with_children(node, children, changed), own)
 
 
-def _below(values: Mapping[Path, Any], key: Any) -> dict[Path, Any]:
-    return {path[1:]: value for path, value in values.items() if path and path[0] == key}
+def _by_first_key(values: Mapping[Path, Any]) -> dict[Any, dict[Path, Any]]:
+    grouped: dict[Any, dict[Path, Any]] = {}
+    for path, value in values.items():
+        if path:
+            grouped.setdefault(path[0], {})[path[1:]] = value
+    return grouped
 
 
 def _with_children(node: Any, children: dict[Any, Any], changed: dict[Any, Any]) -> Any:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from lightning_seqpar.adapters.plan import plain_name
-from lightning_seqpar.distributed.collectives import broadcast_object
+from lightning_seqpar.distributed.collectives import broadcast_object, group_rank
 from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild
 from lightning_seqpar.strategy.sharding import own_part
 
@@ -39,7 +39,7 @@ def gather_tensors(state: Any) -> Any:
             gathered[id(x)] = x.detach()
             if isinstance(x, DTensor):
                 whole = x.full_tensor().detach()
-                gathered[id(x)] = whole.to("cpu" if dist.get_rank() == 0 else "meta", copy=True)
+                gathered[id(x)] = whole.to("cpu" if group_rank(dist.group.WORLD) == 0 else "meta", copy=True)
         return gathered[id(x)]
 
     return map_tensors(state, gather)
@@ -86,7 +86,7 @@ def save_shards(checkpoint: dict[str, Any], folder: Path) -> None:
     sharded = {path: leaf for path, leaf in leaves(checkpoint) if isinstance(leaf, DTensor)}
     name = broadcast_object(f"shards-{uuid.uuid4().hex[:8]}", dist.group.WORLD)
     dcp.save({_key(path): x for path, x in sharded.items()}, checkpoint_id=folder / name)
-    if dist.get_rank() == 0:
+    if group_rank(dist.group.WORLD) == 0:
         stand_ins = {path: torch.empty(x.shape, dtype=x.dtype, device="meta") for path, x in sharded.items()}
         save_file(
             {**rebuild(checkpoint, stand_ins), _SHARDS: {"version": FORMAT_VERSION, "folder": name}}, folder / _INDEX

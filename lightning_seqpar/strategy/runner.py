@@ -256,7 +256,8 @@ class Run:
         if not step.shards:
             raise RuntimeError(
                 "Nothing was sharded in this step, so every rank ran the whole sequence. Call "
-                "`batch = self.shard_batch(batch)` in it, or name the per-token fields in `batch_spec`."
+                "`batch = self.shard_batch(batch)` in it, or name the per-token fields in `batch_spec`. To run whole "
+                "sequences on purpose, use `with self.unsharded():`."
             )
         raise RuntimeError(
             "The model's attention never reached lightning_seqpar, so each rank attended to its own tokens only. Call "

@@ -16,6 +16,7 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
@@ -322,7 +323,9 @@ class SequenceParallelStrategy(DDPStrategy):
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        self._has_failed = True
+        # In training, all ranks stop on a signal together.
+        is_agreed = isinstance(exception, SIGTERMException) and not self.signals.stops_evaluation
+        self._has_failed = not is_agreed
 
     @override
     def teardown(self) -> None:

@@ -9,6 +9,7 @@ from lightning_seqpar.attention import schedule
 from lightning_seqpar.distributed.transfer import traffic
 from tests import ranks
 from tests.attention import dense
+from tests.memory import LiveBytes
 
 KINDS = ["contiguous", "zigzag", "varlen", "balanced"]
 # World size and Ulysses size.
@@ -76,6 +77,9 @@ VARIANTS = {
     "[B,S,S] mask with blind rows": {"attn_mask": random(2, 47, 47, seed=5) > 1},
     "[B,1,S,S] bias": {"attn_mask": random(2, 1, 47, 47, seed=5).float()},
     "[B,H,S,S] bias": {"attn_mask": random(2, 4, 47, 47, seed=5).float(), "is_causal": False},
+    "bias with the lowest finite value": {
+        "attn_mask": torch.where(random(47, 47, seed=5) > -1, 0, torch.finfo(torch.float32).min).fill_diagonal_(0)
+    },
     "portable kernel": {"kernel": "portable"},
 }
 
@@ -205,6 +209,23 @@ def formats_agree():
 
 def test_tensor_formats():
     ranks.run(2, formats_agree)
+
+
+def largest_tensor(kernel, ulysses):
+    layout = plan_layout([[2048]], 2)
+    x = torch.ones(1, 2, 1024, 8, device=ranks.device(), requires_grad=True)
+    with LiveBytes() as memory:
+        hybrid_attention(
+            x, x, x, layout=layout, group=None, ulysses_size=ulysses, kernel=kernel, window=900
+        ).sum().backward()
+    return memory.largest
+
+
+@pytest.mark.skipif(ranks.DEVICE_TYPE != "cpu", reason="An accelerator's tiles are as large as these shards.")
+@pytest.mark.parametrize("kernel", ["auto", "portable"])
+@pytest.mark.parametrize("ulysses", [1, 2])
+def test_no_tensor_grows_with_the_square_of_the_length(kernel, ulysses):
+    assert max(ranks.run(2, largest_tensor, kernel, ulysses)) < 1024 * 1024
 
 
 def tokens_sent(rows, **mask):

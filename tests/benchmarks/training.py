@@ -137,7 +137,7 @@ def alone(length):
         "mixin and strategy": (fitting.LanguageModel, {}),
     }
     times = {name: [] for name in setups}
-    for _ in range(5):
+    for _ in range(4):
         for name, (module, strategy) in setups.items():
             times[name] += step_seconds(module(tiny.model(**SMALL)), batches, strategy)[1:]
     return {name: statistics.median(each) for name, each in times.items()}

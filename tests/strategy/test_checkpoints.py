@@ -1,5 +1,6 @@
 import os
 import signal
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -249,3 +250,40 @@ def test_a_newer_format_is_refused(tmp_path):
     checkpoint["lightning_seqpar"]["version"] += 1
     torch.save(checkpoint, tmp_path / "newer.ckpt")
     assert "Upgrade lightning_seqpar" in ranks.errors(1, fit, {}, ckpt_path=tmp_path / "newer.ckpt")[0]
+
+
+class Small(fitting.Base):
+    def __init__(self):
+        torch.manual_seed(0)
+        super().__init__(torch.nn.Sequential(torch.nn.Embedding(tiny.VOCABULARY, 4), torch.nn.Sequential(SmallBlock())))
+
+    def training_step(self, batch, batch_idx):
+        return self.token_mean(self.model(batch["input_ids"]).square()) * torch.rand(())
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1, momentum=0.9)
+
+
+class SmallBlock(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.projection = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return torch.nn.functional.scaled_dot_product_attention(self.projection(x), x, x, is_causal=True)
+
+
+def fit_small(strategy, steps, *, ckpt_path=None, save_to=None):
+    recorder = fitting.Recorder()
+    trainer = fitting.trainer(strategy, max_steps=steps, callbacks=[recorder])
+    trainer.fit(Small(), Stream(trainer), ckpt_path=ckpt_path)
+    if save_to:
+        trainer.save_checkpoint(save_to)
+    return recorder.result
+
+
+@pytest.mark.parametrize("name", ["whole.ckpt", "sharded.ckpt"])
+def test_checkpoints_of_format_1_still_resume(name):
+    """Both were saved by `fit_small` after 2 steps, on 2 ranks with FSDP. Never write them again."""
+    resumed = ranks.run(2, fit_small, {}, 4, ckpt_path=Path(__file__).with_name("format_1") / name)
+    assert_continues(resumed, ranks.run(2, fit_small, {}, 4)[0])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from lightning_seqpar import ChunkedLossMixin, ContextParallelAttentionMixin
+from lightning_seqpar import ChunkedLossMixin, ContextParallelAttentionMixin, Field
 from tests import fitting, ranks, tiny
 
 STEPS = [
@@ -174,6 +174,15 @@ class FromHiddenStates(fitting.Base):
         return self.cross_entropy(hidden, self.model.lm_head, batch["shift_labels"])
 
 
+class ShiftsItsLabels(fitting.LanguageModel):
+    batch_spec = {"labels": Field(fill=-100, shift=True)}
+
+
+class ReturnsTheOutput(fitting.Base):
+    def training_step(self, batch, batch_idx):
+        return self.model(**batch)
+
+
 class BuiltLate(fitting.LanguageModel):
     def __init__(self, model):
         super().__init__()
@@ -213,7 +222,10 @@ class LossOnly(ChunkedLossMixin, L.LightningModule):
     configure_optimizers = fitting.Base.configure_optimizers
 
 
-@pytest.mark.parametrize("module", [ByName, FromLogits, FromHiddenStates, BuiltLate, Manual, AttentionOnly])
+@pytest.mark.parametrize(
+    "module",
+    [ByName, FromLogits, FromHiddenStates, ShiftsItsLabels, ReturnsTheOutput, BuiltLate, Manual, AttentionOnly],
+)
 def test_ways_to_write_the_module(module):
     tiny.assert_trained_alike(ranks.run(2, fitting.fit_tiny, BATCHES, module=module), expected())
 

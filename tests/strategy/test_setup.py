@@ -227,9 +227,7 @@ class Census(L.Callback):
             einops.einops._reconstruct_from_shape.cache_clear()
             gc.collect()
             objects = gc.get_objects()
-            held = sum(
-                x.untyped_storage().nbytes() for x in objects if type(x) is torch.Tensor and x.layout == torch.strided
-            )
+            held = sum(x.nbytes for x in objects if type(x) is torch.Tensor and x.layout == torch.strided)
             self.counts.append((sum(type(x) is Layout for x in objects), held, len(objects)))
 
 
