@@ -62,6 +62,8 @@ class StepRunner(pl.Callback):
 
     def __init__(self) -> None:
         self._run: Run | None = None
+        # Outlives `fit`, for a checkpoint that is saved afterwards.
+        self._read_ahead: ReadAhead | None = None
 
     @property
     def run(self) -> "Run | None":
@@ -72,7 +74,8 @@ class StepRunner(pl.Callback):
         self._end()
         if hasattr(pl_module, "_seqpar_run"):
             refuse_cpu_on_npu_host(trainer)
-            self._run = Run(trainer, pl_module)
+            self._read_ahead = self._read_ahead or ReadAhead(trainer)
+            self._run = Run(trainer, pl_module, self._read_ahead)
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -108,25 +111,25 @@ class StepRunner(pl.Callback):
 
     @override
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
-        save_loader_states(trainer, checkpoint, (self._run.read_ahead if self._run else ReadAhead(trainer)))
+        save_loader_states(trainer, checkpoint, self._read_ahead or ReadAhead(trainer))
 
     @override
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
         restore_loader_states(trainer, checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_run": None}
+        return {"_run": None, "_read_ahead": None}
 
 
 class Run:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
-    def __init__(self, trainer: pl.Trainer, module: Any) -> None:
+    def __init__(self, trainer: pl.Trainer, module: Any, read_ahead: ReadAhead) -> None:
         self.trainer, self.module, self.swaps = trainer, module, Swaps()
         self.strategy = trainer.strategy if isinstance(trainer.strategy, SequenceParallelStrategy) else None
         self.mesh, self.device = mesh_of(trainer), trainer.strategy.root_device
         self.world = dist.group.WORLD if trainer.world_size > 1 else None
-        self.read_ahead, self.check = ReadAhead(trainer), FirstStepCheck(module, self.mesh, self.device)
+        self.read_ahead, self.check = read_ahead, FirstStepCheck(module, self.mesh, self.device)
         self.window: Window | None = None
         self._installation: Installation | None = None
         self._context_lengths: set[int] = set()

@@ -275,11 +275,17 @@ class SmallBlock(torch.nn.Module):
 
 def fit_small(strategy, steps, *, ckpt_path=None, save_to=None):
     recorder = fitting.Recorder()
-    trainer = fitting.trainer(strategy, max_steps=steps, callbacks=[recorder])
+    trainer = fitting.trainer(strategy, max_steps=steps, max_epochs=2, callbacks=[recorder])
     trainer.fit(Small(), Stream(trainer), ckpt_path=ckpt_path)
     if save_to:
         trainer.save_checkpoint(save_to)
     return recorder.result
+
+
+def test_a_checkpoint_saved_after_fit_skips_no_prefetched_batch(tmp_path):
+    ranks.run(2, fit_small, {}, 2, save_to=tmp_path / "after.ckpt")
+    resumed = ranks.run(2, fit_small, {}, 4, ckpt_path=tmp_path / "after.ckpt")
+    assert_continues(resumed, ranks.run(2, fit_small, {}, 4)[0])
 
 
 @pytest.mark.parametrize("name", ["whole.ckpt", "sharded.ckpt"])
