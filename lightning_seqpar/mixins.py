@@ -22,8 +22,9 @@ from lightning_seqpar.layout.tree import tensors
 from lightning_seqpar.loss.chunked import Head, LossOptions, score_tokens
 from lightning_seqpar.loss.logits import score
 from lightning_seqpar.loss.reduction import LossSettings
+from lightning_seqpar.strategy.batches import shard_batch
 from lightning_seqpar.strategy.checkpoints import with_own_keys
-from lightning_seqpar.strategy.runner import Run, StepRunner, shard_batch
+from lightning_seqpar.strategy.runner import Run, StepRunner
 
 _Module = pl.LightningModule if TYPE_CHECKING else object
 

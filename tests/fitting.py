@@ -5,6 +5,7 @@ import warnings
 import lightning as L
 import torch
 import torch.distributed as dist
+from lightning.pytorch.strategies import StrategyRegistry
 from torch.distributed.tensor import DTensor
 
 from lightning_seqpar import SequenceParallelMixin, SequenceParallelStrategy, gradient_norm
@@ -78,8 +79,11 @@ def trainer(strategy=None, **options):
     size = dist.get_world_size() if dist.is_initialized() else 1
     strategy = {} if strategy is None else strategy
     if isinstance(strategy, dict):
-        devices = {} if ranks.DEVICE_TYPE == "cpu" else {"parallel_devices": [ranks.device(r) for r in range(size)]}
-        strategy = SequenceParallelStrategy(**strategy, **devices)
+        strategy = SequenceParallelStrategy(**strategy)
+    if ranks.DEVICE_TYPE != "cpu" and size > 1:
+        # The ranks may have to share devices, which the Trainer's own arguments cannot say.
+        strategy = StrategyRegistry.get(strategy) if isinstance(strategy, str) else strategy
+        strategy.parallel_devices = [ranks.device(rank) for rank in range(size)]
     # A check that silently does not run would prove nothing.
     warnings.filterwarnings("error", "The first-step check")
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)

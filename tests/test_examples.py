@@ -61,7 +61,7 @@ def example(name):
 
 def fit(name, **options):
     module, batches = example(name).build()
-    return fitting.fit(module, batches, "seqpar_ring" if ranks.DEVICE_TYPE == "cpu" else {}, **options)
+    return fitting.fit(module, batches, "seqpar_ring", **options)
 
 
 def run_main(name):

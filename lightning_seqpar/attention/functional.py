@@ -20,13 +20,37 @@ from lightning_seqpar.layout.reach import Reach, Window
 _FORMATS = {"bhsd": "b h s d", "bshd": "b s h d", "sbhd": "s b h d", "sbh": "s b (h d)", "thd": "(b s) h d"}
 
 
-def ring_attention(q: Tensor, k: Tensor, v: Tensor, *, layout: Layout, group: Group, **options: Any) -> Tensor:
+def ring_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: Layout,
+    group: Group,
+    is_causal: bool = True,
+    window: Window = None,
+    scale: float | None = None,
+    **options: Any,
+) -> Tensor:
     """Attention in which each rank is sent the K/V spans that its queries read. See :func:`hybrid_attention`."""
+    options |= {"is_causal": is_causal, "window": window, "scale": scale}
     return hybrid_attention(q, k, v, layout=layout, group=group, ulysses_size=1, **options)
 
 
-def ulysses_attention(q: Tensor, k: Tensor, v: Tensor, *, layout: Layout, group: Group, **options: Any) -> Tensor:
+def ulysses_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    layout: Layout,
+    group: Group,
+    is_causal: bool = True,
+    window: Window = None,
+    scale: float | None = None,
+    **options: Any,
+) -> Tensor:
     """Attention in which each rank takes all tokens of some heads. See :func:`hybrid_attention`."""
+    options |= {"is_causal": is_causal, "window": window, "scale": scale}
     return hybrid_attention(q, k, v, layout=layout, group=group, ulysses_size=layout.size, **options)
 
 

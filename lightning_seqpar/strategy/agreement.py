@@ -1,7 +1,7 @@
 """What ranks must agree on before a step, so that a difference is an error and not a hang."""
 
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,17 @@ from lightning_seqpar.layout.tree import leaves
 
 # A large floating-point tensor is compared by this many of its values.
 _SAMPLES = 4099
+
+
+class Status(NamedTuple):
+    """What a rank tells the others along with its batch's checksum."""
+
+    # It has no batch after this one.
+    is_last: bool = False
+    is_stopping: bool = False
+    is_idle: bool = False
+    # A checksum of its ambient generators.
+    streams: int = 0
 
 
 def fingerprint(batch: Any, *, floats: bool = True) -> int:
@@ -34,10 +45,10 @@ def _describe(batch: Any, floats: bool) -> dict[str, tuple[Any, int]]:
 
 
 def agree(
-    batch: Any, flags: list[int], mesh: Mesh, group: Group, device: torch.device, *, floats: bool = True
-) -> list[list[int]]:
-    """Check that peers hold one batch, and return every rank's flags. ``group`` is the peers, or all ranks."""
-    own = torch.tensor([[fingerprint(batch, floats=floats), *flags]], device=device)
+    batch: Any, status: Status, mesh: Mesh, group: Group, device: torch.device, *, floats: bool = True
+) -> list[Status]:
+    """Check that peers hold one batch, and return every rank's status. ``group`` is the peers, or all ranks."""
+    own = torch.tensor([[fingerprint(batch, floats=floats), *status]], device=device)
     rows = raw_all_gather(own, 0, group).tolist()
     peers = mesh.context_size * mesh.tensor_size
     odd = next((rank for rank, row in enumerate(rows) if row[0] != rows[rank - rank % peers][0]), None)
@@ -45,7 +56,7 @@ def agree(
         described = gather_objects(_describe(batch, floats), group)
         offset = mesh.data_rank * peers - group_rank(group) // peers * peers
         raise _different_batches(described[odd - odd % peers], described[odd], offset + odd - odd % peers, offset + odd)
-    return [row[1:] for row in rows]
+    return [Status(*row[1:]) for row in rows]
 
 
 def _different_batches(first: dict, other: dict, first_rank: int, other_rank: int) -> RuntimeError:
@@ -60,10 +71,11 @@ def _different_batches(first: dict, other: dict, first_rank: int, other_rank: in
     )
 
 
-def uneven_batches(finished: list[int], mesh: Mesh, work: str) -> RuntimeError:
+def require_even(statuses: list[Status], mesh: Mesh) -> None:
     peers = mesh.context_size * mesh.tensor_size
-    short = sorted({rank // peers for rank, is_finished in enumerate(finished) if is_finished})
-    return RuntimeError(
-        f"Data ranks {short} have fewer batches than the others, which would wait for them forever in {work}. Give "
-        "every data rank the same number of batches, or cap them with the Trainer's `limit_*_batches`."
-    )
+    short = sorted({rank // peers for rank, status in enumerate(statuses) if status.is_last})
+    if short and not all(status.is_last for status in statuses):
+        raise RuntimeError(
+            f"Data ranks {short} have fewer batches than the others, which would wait for them forever. Give every "
+            "data rank the same number of batches, or cap them with the Trainer's `limit_*_batches`."
+        )

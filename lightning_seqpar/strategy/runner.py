@@ -10,18 +10,21 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch import Tensor
 from typing_extensions import override
 
 from lightning_seqpar.accelerator import refuse_cpu_on_npu_host
 from lightning_seqpar.adapters.swaps import Swaps
 from lightning_seqpar.attention.scope import Step, active_scope, forget_scope, run_step
-from lightning_seqpar.attention.shard import Settings, Shard
-from lightning_seqpar.layout.batch import BatchSpec, find_sequences
-from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild, tensors
+from lightning_seqpar.attention.shard import Settings
+from lightning_seqpar.distributed.collectives import group_rank, group_size
+from lightning_seqpar.distributed.seeds import CPU, get_state
+from lightning_seqpar.layout.batch import BatchSpec
+from lightning_seqpar.layout.tree import map_tensors, tensors
 from lightning_seqpar.loss.logits import LazyLogits
+from lightning_seqpar.rng import share_ambient_state
 from lightning_seqpar.strategy.accumulation import ReadAhead, Window, plausible_counts
-from lightning_seqpar.strategy.agreement import agree, uneven_batches
+from lightning_seqpar.strategy.agreement import Status, agree, fingerprint, require_even
+from lightning_seqpar.strategy.batches import shard_batch
 from lightning_seqpar.strategy.installation import Installation, install
 from lightning_seqpar.strategy.precision import keep_rope_precise
 from lightning_seqpar.strategy.replicas import count_metrics_once, whole_predictions, write_predictions_once
@@ -31,30 +34,6 @@ from lightning_seqpar.verify.check import FirstStepCheck
 from lightning_seqpar.verify.traceless import traceless
 
 _STEPS = ("training_step", "validation_step", "test_step")
-
-
-def shard_batch(step: Step, batch: Any, spec: BatchSpec, *, adds_targets: bool = True) -> Any:
-    """Shard each set of sequences in a batch, and make the step know their layouts."""
-    if step.probe is not None:
-        batch = step.probe.shorten(batch, spec)
-    changes: dict[Any, Tensor] = {}
-    attributes: dict[Any, dict[str, Any]] = {}
-    layouts = {}
-    for sequences in find_sequences(batch, spec):
-        shard = Shard(sequences.documents, step.settings, step.mesh.context, sequences.device, sequences)
-        changes |= shard.take_fields(adds_targets=adds_targets)
-        step.add(shard)
-        layouts[".".join(map(str, filter(None, (*sequences.parent, sequences.prefix.rstrip("_")))))] = shard.layout
-        if not sequences.prefix:
-            attributes[sequences.parent] = {"layout": shard.layout}
-    if layouts:
-        top = {"layout": next(iter(layouts.values()))} if len(layouts) == 1 else {"layouts": layouts}
-        attributes[()] = attributes.get((), {}) | top
-    for path, leaf in leaves(batch):
-        step.batch_keys.update(path[-1:])
-        if isinstance(leaf, Tensor) and path not in changes:
-            step.whole_inputs.append(leaf)
-    return rebuild(batch, changes, attributes)
 
 
 class StepRunner(pl.Callback):
@@ -168,9 +147,7 @@ class Run:
         if self.is_lockstep and self.mesh.data is not None:
             fetcher = self._fetcher()
             is_empty = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
-            empty = [flags[0] for flags in agree(None, [is_empty], self.mesh, self.world, self.device)]
-            if any(empty) and not all(empty):
-                raise uneven_batches(empty, self.mesh, "every step")
+            require_even(agree(None, Status(is_empty), self.mesh, self.world, self.device), self.mesh)
 
     def shard(self, batch: Any, spec: BatchSpec) -> Any:
         """Shard a batch by hand, in a step or before it."""
@@ -180,7 +157,7 @@ class Run:
             self._early = step
         if step.mesh.peers is not None and step.probe is None:
             # Floats that each rank computed for itself need not agree to the last bit.
-            agree(batch, [], self.mesh, self.mesh.peers, self.device, floats=False)
+            agree(batch, Status(), self.mesh, self.mesh.peers, self.device, floats=False)
         return shard_batch(step, batch, spec, adds_targets=self.installation.adds_targets)
 
     def new_step(self) -> Step:
@@ -238,18 +215,23 @@ class Run:
             return
         group = self.world if self.is_lockstep else self.mesh.peers
         is_last = self.trainer.training and self.trainer.fit_loop.epoch_loop._num_ready_batches_reached()
-        flags = agree(batch, [is_last, self.strategy.signals.stops_evaluation, False], self.mesh, group, self.device)
-        finished, stopping, _ = map(list, zip(*flags, strict=True))
-        if any(stopping):
+        streams = fingerprint([get_state(CPU), get_state(self.device)])
+        own = Status(is_last, self.strategy.signals.stops_evaluation, streams=streams)
+        statuses = agree(batch, own, self.mesh, group, self.device)
+        if any(status.is_stopping for status in statuses):
             self.strategy.signals.stop()
-        if any(finished) and not all(finished):
-            raise uneven_batches(finished, self.mesh, "training")
+        require_even(statuses, self.mesh)
+        # Code that only some ranks ran may have drawn random numbers, and peers must draw the same from here on.
+        peers = group_size(self.mesh.peers)
+        first = group_rank(group) // peers * peers
+        if any(status.streams != streams for status in statuses[first : first + peers]):
+            share_ambient_state(self.mesh.peers, self.device)
 
     def _keep_company(self, run: Callable[[Step], Any]) -> None:
         """Under FSDP a data rank that is out of evaluation batches repeats its last, unseen, until all are."""
         if self.trainer.training or not self.is_lockstep or self.mesh.data is None or not self._fetcher().done:
             return
-        while not all(idle for _, _, idle in agree(None, [False, False, True], self.mesh, self.world, self.device)):
+        while not all(each.is_idle for each in agree(None, Status(is_idle=True), self.mesh, self.world, self.device)):
             with traceless(self.module, self.device):
                 run(self.new_step())
 

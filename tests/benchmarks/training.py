@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 
+from lightning_seqpar.strategy.agreement import Status
 from lightning_seqpar.strategy.agreement import agree as compare_batches
 from lightning_seqpar.verify.check import FirstStepCheck
 from tests import fitting, ranks, tiny
@@ -154,7 +155,7 @@ def safeguards():
     step = statistics.median(step_seconds(module, [batch] * 4)[1:])
     FirstStepCheck.run = original
     mesh = module.trainer.strategy.mesh
-    fingerprint = medians({"": lambda: compare_batches(batch, [0, 0, 0], mesh, mesh.peers, module.device)}, 50)[""]
+    fingerprint = medians({"": lambda: compare_batches(batch, Status(), mesh, mesh.peers, module.device)}, 50)[""]
     return {"step": step, "first-step check": checks[0], "fingerprint": fingerprint}
 
 

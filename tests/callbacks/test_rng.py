@@ -56,6 +56,17 @@ def test_a_listed_callback_is_used_and_its_seed_fixes_the_streams():
     assert runs[0] == runs[1] != runs[2]
 
 
+class DrawsOnRankZero(L.Callback):
+    def on_train_batch_end(self, trainer, *args):
+        if trainer.is_global_zero:
+            torch.rand(3)
+
+
+def test_peers_agree_again_after_a_draw_on_one_rank():
+    first, second = ranks.run(2, draws, {}, callbacks=[DrawsOnRankZero()])
+    assert first["ambient"] == second["ambient"]
+
+
 def test_other_trainers_are_left_alone():
     from lightning.pytorch.demos import BoringModel
 

@@ -69,6 +69,8 @@ def test_meshes_with_clipping_by_the_true_norm(world, strategy):
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3", "olmo2", "gpt_neox", "qwen2_moe", "deepseek_v3", "lfm2"])
 def test_families_follow_their_own_plans(family, strategy):
     model = {"family": family, **CAUSAL[family]}
+    if not tiny.model(**model).config.base_model_tp_plan:
+        pytest.skip("This release of transformers has no plan for the family.")
     results = ranks.run(4, fitting.fit_tiny, BATCHES[1:2], strategy, model=model)
     tiny.assert_trained_alike(results, tiny.train(tiny.model(**model), [ROWS[1:2]]))
 

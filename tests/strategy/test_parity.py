@@ -204,7 +204,7 @@ class Manual(fitting.Base):
         self.optimizers().step()
 
 
-class AttentionOnly(ContextParallelAttentionMixin, L.LightningModule):
+class WithoutMixin(L.LightningModule):
     def __init__(self, model):
         super().__init__()
         self.model = model
@@ -213,13 +213,12 @@ class AttentionOnly(ContextParallelAttentionMixin, L.LightningModule):
     configure_optimizers = fitting.Base.configure_optimizers
 
 
-class LossOnly(ChunkedLossMixin, L.LightningModule):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
+class AttentionOnly(ContextParallelAttentionMixin, WithoutMixin):
+    pass
 
-    training_step = fitting.LanguageModel.training_step
-    configure_optimizers = fitting.Base.configure_optimizers
+
+class LossOnly(ChunkedLossMixin, WithoutMixin):
+    pass
 
 
 @pytest.mark.parametrize(
