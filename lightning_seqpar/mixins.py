@@ -1,7 +1,7 @@
 """The LightningModule mixins."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -150,7 +150,8 @@ class ContextParallelAttentionMixin(_Mixin):
         is_sum = reduction in ("sum", torch.sum) and kwargs.get("sync_dist") and kwargs.get("sync_dist_group") is None
         if is_sum and run is not None and run.mesh.peers is not None:
             kwargs |= {"sync_dist_group": self.device_mesh.get_group("data")}
-        super().log(name, value, *args, **kwargs)
+        with nullcontext() if run is None else run.logging():
+            super().log(name, value, *args, **kwargs)
 
 
 class ChunkedLossMixin(_Mixin):

@@ -39,9 +39,7 @@ def require(package: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise ImportError(
-            f"TextDataModule needs `{package}`. Install it with `pip install 'lightning-seqpar[cli]'`."
-        ) from error
+        raise ImportError(f"TextDataModule needs `{package}`. Install the extra: `lightning-seqpar[cli]`.") from error
 
 
 def file_format(path: Path) -> str:

@@ -1,7 +1,9 @@
 """What happens around each step of a module with one of the mixins, under any strategy."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -16,7 +18,7 @@ from lightning_seqpar.accelerator import refuse_cpu_on_npu_host
 from lightning_seqpar.adapters.swaps import Swaps
 from lightning_seqpar.attention.scope import Step, active_scope, forget_scope, run_step
 from lightning_seqpar.attention.shard import Settings
-from lightning_seqpar.distributed.collectives import group_rank, group_size
+from lightning_seqpar.distributed.collectives import gather_objects, group_rank, group_size
 from lightning_seqpar.distributed.seeds import CPU, get_state
 from lightning_seqpar.layout.batch import BatchSpec
 from lightning_seqpar.layout.tree import map_tensors, tensors
@@ -114,7 +116,7 @@ class Run:
         self._context_lengths: set[int] = set()
         # Holds what a transfer hook shards before the step begins.
         self._early: Step | None = None
-        self._in_step = self._counts_once = False
+        self._in_step = self._counts_once = self._may_be_uneven = False
         # The last step's real tokens in the whole batch, and the query-key pairs that this rank computed.
         self.latest_tokens = self.latest_pairs = 0
 
@@ -139,11 +141,25 @@ class Run:
         """Whether data ranks wait for each other inside the current loop's steps."""
         return self.strategy is not None and (self.trainer.training or bool(self.strategy.fsdp))
 
+    @contextmanager
+    def logging(self) -> Iterator[None]:
+        """Where data ranks may run different numbers of steps, a step's own value must not wait for the others'."""
+        swaps = Swaps()
+        if self._in_step and self._may_be_uneven and not self.trainer.training:
+            swaps.set(self.strategy, "skips_reductions", True)
+        try:
+            yield
+        finally:
+            swaps.undo()
+
     def start_loop(self) -> None:
         if self.mesh.peers is not None and not self._counts_once:
             self._counts_once = True
             count_metrics_once(self.module, self.mesh, self.device, self.swaps)
             write_predictions_once(self.trainer, self.mesh, self.swaps)
+        if self.strategy is not None and (self.trainer.evaluating or self.trainer.sanity_checking):
+            counts = gather_objects(sum(self.trainer._evaluation_loop.max_batches), self.mesh.data)
+            self._may_be_uneven = self.mesh.data is not None and (len(set(counts)) > 1 or math.inf in counts)
         if self.is_lockstep and self.mesh.data is not None:
             fetcher = self._fetcher()
             is_empty = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)

@@ -51,6 +51,9 @@ class SequenceParallelStrategy(SavingStrategy):
         sharded_checkpoints: Save a folder in which every rank writes its own shards.
     """
 
+    # Set while a value is logged in an evaluation step that other data ranks may not have.
+    skips_reductions = False
+
     def __init__(
         self,
         *,
@@ -236,6 +239,8 @@ class SequenceParallelStrategy(SavingStrategy):
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self.skips_reductions:
+            return tensor
         # Lightning rounds the mean of integers down, and weights logged values by the mean of the ranks' sample counts.
         is_mean = reduce_op in ("mean", "avg") and isinstance(tensor, Tensor) and not tensor.is_floating_point()
         return super().reduce(tensor.float() if is_mean else tensor, group, reduce_op)

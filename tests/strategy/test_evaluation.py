@@ -46,6 +46,7 @@ class Evaluates(fitting.LanguageModel):
         self.log_dict({"samples": self.samples, "tokens": self.tokens})
         self.log("logged samples", 1.0, reduce_fx="sum", sync_dist=True)
         self.log("batch loss", output.loss, sync_dist=True)
+        self.log("stepwise", output.loss, on_step=True, sync_dist=True)
         self.log("own batch loss", output.loss)
 
     test_step = validation_step
@@ -77,6 +78,7 @@ def test_every_sample_and_token_counts_once(world, strategy):
         "tokens": 111,
         "batch loss": tiny.batch_mean(model, [[row] for row in ROWS]),
     }
+    expected["stepwise_epoch"] = expected["batch loss"]
     if "context_parallel_size" not in strategy:
         expected["own batch loss"] = expected["batch loss"]
     for stages in ranks.run(world, evaluate, strategy):
