@@ -153,14 +153,14 @@ def _by_name(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str
     return dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else dict(kwargs)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_tower(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     with entered(scope and replace(scope, is_whole=True, model_call=None)):
         return forward(*args, **kwargs)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_outermost(
     model: Any, loss: LossSettings, refusal: str | None, forward: Callable, *args: Any, **kwargs: Any
 ) -> Any:
@@ -207,7 +207,7 @@ def _run_outermost(
     return output if call.targets is None else call.targets.finish(output)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_backbone(backbone: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     if scope is None:
@@ -244,7 +244,7 @@ def _gather_outputs(scope: Scope, call: ModelCall, output: Any) -> Any:
     return output
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_pooler(forward: Callable, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     if scope is None or scope.model_call is None:

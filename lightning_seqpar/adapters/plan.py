@@ -114,7 +114,7 @@ def called_models(parent: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_model(forward: Callable, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     if scope is None or scope.is_whole:
@@ -124,14 +124,14 @@ def _run_model(forward: Callable, *args: Any, **kwargs: Any) -> Any:
         return forward(*args, **kwargs)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def run_with(changes: dict[str, Any], forward: Callable, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     with entered(scope and replace(scope, **changes)):
         return forward(*args, **kwargs)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _run_split(split: Split, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     scope = active_scope()
     if scope is None or scope.is_suspended:
@@ -159,7 +159,7 @@ def _split(scope: Scope, value: Any, dim: int) -> Any:
     return map_tensors(value, lambda x: shard.shard(x, dim) if rows_and_length(x, dim) == shape else x)
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _gather_output(name: str, dim: int, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     output = forward(*args, **kwargs)
     scope = active_scope()

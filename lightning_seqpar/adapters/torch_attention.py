@@ -84,7 +84,7 @@ def adapt_torch_modules(root: nn.Module, swaps: Swaps) -> None:
             swaps.wrap(module, _without_guessing, "tgt_mask", "tgt_is_causal")
 
 
-@torch.compiler.disable(recursive=False)
+@torch.compiler.disable
 def _without_guessing(mask_name: str, flag_name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     """torch calls a triangular mask causal, and a window wider than the shard looks just like one."""
     shard = current_shard()

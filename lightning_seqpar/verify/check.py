@@ -1,7 +1,7 @@
 """Before a step method first runs, it runs on a short probe, sharded and unsharded."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -59,6 +59,9 @@ class FirstStepCheck:
         self.tries[name], tries = _TRIES, self.tries[name]
         if is_sharded:
             rank_zero_warn(messages.cannot_run(name, "the batch is sharded before the step, in a transfer hook"))
+            return
+        if isinstance(batch, Iterator):
+            rank_zero_warn(messages.cannot_run(name, "the step takes `dataloader_iter`, so a probe would use up data"))
             return
         with traceless(self.module, self.device):
             supplied = self.module.verify_batch(batch)

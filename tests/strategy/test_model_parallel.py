@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
@@ -147,17 +148,29 @@ def test_a_module_that_shards_itself(strategy):
 
 
 def fit_compiled(strategy):
+    torch._dynamo.reset()
     model = tiny.model()
-    fitting.enable_checkpointing(model)
     for index, block in enumerate(model.model.layers):
-        model.model.layers[index] = torch.compile(block, backend="aot_eager")
-    return fitting.fit(fitting.LanguageModel(model), BATCHES[:1] * 2, strategy)
+        model.model.layers[index] = checkpoint_wrapper(torch.compile(block, backend="aot_eager"))
+    counters = torch._dynamo.utils.counters["stats"]
+    before = counters["unique_graphs"]
+    result = fitting.fit(fitting.LanguageModel(model), BATCHES[:1] * 2, strategy)
+    assert counters["unique_graphs"] > before
+    return result
 
 
 @pytest.mark.parametrize("strategy", [{}, {**TSP, "fsdp": True}])
 def test_compiled_blocks(strategy):
     results = ranks.run(4 if strategy else 2, fit_compiled, strategy, timeout=240)
     tiny.assert_trained_alike(results, tiny.train(tiny.model(), [ROWS[:1]] * 2))
+
+
+def fit_compiled_whole():
+    return fitting.fit(fitting.LanguageModel(torch.compile(tiny.model(), backend="eager")), BATCHES[:1])
+
+
+def test_a_model_that_is_compiled_whole():
+    tiny.assert_trained_alike(ranks.run(2, fit_compiled_whole), tiny.train(tiny.model(), [ROWS[:1]]))
 
 
 class Block(nn.Module):

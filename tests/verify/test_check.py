@@ -254,6 +254,26 @@ def warnings_of_an_uncuttable_step():
     return [str(warning.message) for warning in caught if "first-step" in str(warning.message)]
 
 
+class TakesAnIterator(fitting.Base):
+    def training_step(self, dataloader_iter):
+        return self.model(**self.shard_batch(next(dataloader_iter)[0])).loss
+
+
+def fit_from_an_iterator(batches):
+    recorder = fitting.Recorder()
+    trainer = fitting.trainer(callbacks=[recorder])
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The first-step check.*dataloader_iter")
+        trainer.fit(TakesAnIterator(tiny.model()), fitting.SizedBatches(batches, trainer))
+    return recorder.result
+
+
+def test_it_takes_no_batch_from_a_step_that_fetches_its_own():
+    steps = [tiny.rows([21], seed=seed) for seed in range(2)]
+    results = ranks.run(2, fit_from_an_iterator, [tiny.collate(rows) for rows in steps])
+    tiny.assert_trained_alike(results, tiny.train(tiny.model(), [[rows] for rows in steps]))
+
+
 def test_it_says_why_it_cannot_run():
     (message,) = ranks.run(2, warnings_of_an_uncuttable_step)[0]
     assert "2000 tokens" in message and "verify_batch" in message
