@@ -19,12 +19,15 @@ from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import IGNORE_INDEX, BatchSpec
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.tree import tensors
-from lightning_seqpar.loss.chunked import Head, LossOptions, score_tokens
+from lightning_seqpar.loss.chunked import score_tokens
+from lightning_seqpar.loss.counted import Counted
+from lightning_seqpar.loss.head import Head, LossOptions
 from lightning_seqpar.loss.logits import score
 from lightning_seqpar.loss.reduction import LossSettings
 from lightning_seqpar.strategy.batches import shard_batch
 from lightning_seqpar.strategy.checkpoints import with_own_keys
-from lightning_seqpar.strategy.runner import Run, StepRunner
+from lightning_seqpar.strategy.run import Run
+from lightning_seqpar.strategy.runner import StepRunner
 
 _Module = pl.LightningModule if TYPE_CHECKING else object
 
@@ -94,9 +97,8 @@ class ContextParallelAttentionMixin(_Mixin):
     def load_pretrained(self, model_class: Any, name: str, **options: Any) -> Any:
         """``from_pretrained``, for ``configure_model``. If the model will be sharded, only rank 0 reads the weights."""
         strategy: Any = self._trainer and self._trainer.strategy
-        if not dist.is_initialized() or not getattr(strategy, "shards_parameters", False) or strategy.fsdp == "manual":
-            return model_class.from_pretrained(name, **options)
-        if not strategy.is_global_zero:
+        is_sharded = dist.is_initialized() and getattr(strategy, "shards_parameters", False)
+        if is_sharded and strategy.fsdp != "manual" and not strategy.is_global_zero:
             from lightning_seqpar.adapters.hf_models import load_without_weights
 
             return load_without_weights(model_class, name, **options)
@@ -187,21 +189,24 @@ class ChunkedLossMixin(_Mixin):
                     f"`token_mean` needs a value for each slot of {shard.layout}, but it got {tuple(values.shape)}. Do "
                     "not shift within a shard: use the batch's `shift_labels`, or `Field(shift=True)`."
                 )
-            if mask is None and (targets := shard.fields.get("shift_labels", shard.fields.get("labels"))) is not None:
-                mask = None if targets.is_floating_point() else targets != IGNORE_INDEX
         values = values.flatten(2).mean(2) if values.ndim > 2 else values
-        counted = torch.ones_like(values, dtype=torch.bool) if mask is None else mask.bool()
-        return self.loss_settings().over(shard).mean(values, counted if shard is None else counted & shard.valid)
+        targets = None if shard is None else shard.fields.get("shift_labels", shard.fields.get("labels"))
+        if mask is not None:
+            counted = Counted.where(mask.expand_as(values) if shard is None else mask, shard, values.device)
+        elif targets is not None and not targets.is_floating_point():
+            counted = Counted.of(targets, IGNORE_INDEX, shard, values.device)
+        else:
+            counted = Counted.everything(values, shard)
+        return self.loss_settings().over(shard).mean(values, counted)
 
     def cross_entropy(
         self, hidden: Tensor, head: nn.Module, targets: Tensor, *, layout: Layout | None = None
     ) -> Tensor:
         """The chunked loss of any model, from its last hidden states, its head and targets that are already shifted."""
         shard, settings = self._shard(layout), self.loss_settings()
-        counted = targets != IGNORE_INDEX if shard is None else (targets != IGNORE_INDEX) & shard.valid
-        described = Head.of(head, head)
+        counted, described = Counted.of(targets, IGNORE_INDEX, shard, hidden.device), Head.of(head, head)
         return settings.over(shard)(
-            counted, lambda weights: score_tokens(hidden, described, targets, counted, weights, settings.options).loss
+            counted, lambda weights: score_tokens(hidden, described, counted, weights, settings.options).loss
         )
 
     def token_log_probs(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
@@ -211,13 +216,14 @@ class ChunkedLossMixin(_Mixin):
         shard = None if scope is None else scope.resolve()
         if shard is None or not shard.holds(ids):
             # Whole sequences, on one device or inside `unsharded()`.
-            own = Step()
+            own = Step(host=scope.step.host) if scope else Step()
             batch = shard_batch(own, {key: batch[key] for key in (*_MODEL_INPUTS, *_LABELS) if key in batch}, "auto")
             shard, scope = own.shards[0], scope and replace(scope, is_whole=True)
         labels, shifted = batch.get("labels"), batch.get("shift_labels")
         if labels is None:
-            labels = batch["input_ids"].masked_fill(~shard.valid, IGNORE_INDEX)
-        targets = shard.next_token_targets(labels, shifted)
+            padding = torch.from_numpy(~shard.documents.real)
+            labels = shard.keep_from_host(shard.whole_on_host(batch["input_ids"]).masked_fill(padding, IGNORE_INDEX))
+        counted = Counted.of(shard.next_token_targets(labels, shifted), IGNORE_INDEX, shard, ids.device)
         with entered(scope):
             if any(hasattr(each, "config") and hasattr(each, "base_model") for each in model.modules()):
                 inputs = {key: batch[key] for key in _MODEL_INPUTS if key in batch}
@@ -225,7 +231,7 @@ class ChunkedLossMixin(_Mixin):
             else:
                 logits = tensors(model(ids))[0]
         options = replace(self.loss_settings().options, label_smoothing=0.0, z_loss=0.0)
-        return -score(logits, targets, targets != IGNORE_INDEX, None, options).loss
+        return -score(logits, counted, None, options).loss
 
 
 _MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")

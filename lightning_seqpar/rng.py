@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from lightning_seqpar.attention.scope import in_backward
 from lightning_seqpar.distributed.collectives import Group, broadcast_object, gather_objects, group_rank
-from lightning_seqpar.distributed.seeds import CPU, derive_seed, get_state, restoring, seeded_state, set_state
+from lightning_seqpar.seeds import CPU, derive_seed, get_state, restoring, seeded_state, set_state
 
 
 class Randomizer:

@@ -92,9 +92,9 @@ def trainer(strategy=None, **options):
     return L.Trainer(strategy=strategy, **{**quiet, **defaults, **options})
 
 
-def fit(module, batches, strategy=None, *, sized=True, ckpt_path=None, callbacks=(), **options):
+def fit(module, batches, strategy=None, *, sized=True, ckpt_path=None, callbacks=(), records=True, **options):
     recorder = Recorder()
-    runner = trainer(strategy, callbacks=[recorder, *callbacks], **options)
+    runner = trainer(strategy, callbacks=[recorder] * records + [*callbacks], **options)
     runner.fit(module, (SizedBatches if sized else Batches)(batches, runner), ckpt_path=ckpt_path)
     return recorder.result
 

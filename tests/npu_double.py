@@ -12,7 +12,7 @@ import torch
 
 from lightning_seqpar.kernels import select
 from lightning_seqpar.kernels.npu import NpuKernel
-from tests.kernels.arithmetic import attend, band, differentiate, joined
+from tests.kernels.arithmetic import attend, band, differentiate, joined, seeded_dropout
 
 _UNLIMITED, _LANES = 2**31 - 1, 8
 _TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
@@ -132,8 +132,9 @@ def _tokens(x):
 class TorchNpu(types.ModuleType):
     """The module. `calls` lists the attention calls so far, and `npu.current` is the device last set."""
 
-    def __init__(self, devices):
+    def __init__(self, devices, draw_seed=lambda: int(torch.randint(2**62, ()))):
         super().__init__("torch_npu")
+        self._draw_seed = draw_seed
         self.__spec__ = importlib.machinery.ModuleSpec("torch_npu", None)
         self.calls = []
         self.npu = types.SimpleNamespace(
@@ -155,11 +156,16 @@ class TorchNpu(types.ModuleType):
         self.calls.append(Call(operator, problem.layout, problem.mode, len(problem.sequences)))
         return problem
 
-    def npu_fusion_attention(self, query, key, value, head_num, input_layout, *, scale=1.0, **options):
+    def npu_fusion_attention(self, query, key, value, head_num, input_layout, *, scale=1.0, keep_prob=1.0, **options):
+        _require(0 < keep_prob <= 1, "keep_prob lies in (0, 1].")
         problem = self._problem("forward", query, key, value, head_num, input_layout, **options)
-        outs, tops, totals = zip(*(attend(*operands, scale) for _, operands in problem.sequences), strict=True)
+        # The real mask depends on all three numbers.
+        seed, offset, numels = (self._draw_seed(), 12, query.numel()) if keep_prob < 1 else (0, 0, 0)
+        dropout = seeded_dropout(1 - keep_prob, seed + offset + numels)
+        results = (attend(*operands, scale, dropout) for _, operands in problem.sequences)
+        outs, tops, totals = zip(*results, strict=True)
         out = torch.cat(outs).reshape(query.shape)
-        return out, problem.store(tops), problem.store(totals), query.new_empty(0), 0, 0, 0
+        return out, problem.store(tops), problem.store(totals), query.new_empty(0), seed, offset, numels
 
     def npu_fusion_attention_grad(
         self,
@@ -174,14 +180,19 @@ class TorchNpu(types.ModuleType):
         softmax_sum,
         attention_in,
         scale_value=1.0,
+        keep_prob=1.0,
+        seed=0,
+        offset=0,
+        numels=0,
         **options,
     ):
         problem = self._problem("backward", query, key, value, head_num, input_layout, **options)
         for x in (dy, attention_in):
             _require(x.shape == query.shape and x.dtype == query.dtype, "dy and attention_in must be like the output.")
         statistics = zip(problem.sequences, problem.load(softmax_max), problem.load(softmax_sum), strict=True)
+        dropout, out, dout = seeded_dropout(1 - keep_prob, seed + offset + numels), _tokens(attention_in), _tokens(dy)
         gradients = joined(
-            differentiate(*operands, scale_value, _tokens(attention_in)[rows], top + total.log(), _tokens(dy)[rows])
+            differentiate(*operands, scale_value, out[rows], top + total.log(), dout[rows], dropout)
             for (rows, operands), top, total in statistics
         )
         shaped = (gradient.reshape(x.shape) for gradient, x in zip(gradients, (query, key, value), strict=True))
@@ -197,7 +208,10 @@ def installed(devices=0):
     real = sys.modules.get("torch_npu")
     sys.modules["torch_npu"] = double = TorchNpu(devices)
     try:
-        with mock.patch.object(NpuKernel, "device_type", "cpu"), mock.patch.object(select, "_checked", set()):
+        with (
+            mock.patch.object(NpuKernel, "device_type", "cpu"),
+            mock.patch.object(select, "_history", select._History()),
+        ):
             yield double
     finally:
         del sys.modules["torch_npu"]

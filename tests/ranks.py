@@ -1,20 +1,28 @@
 """Real processes for distributed tests, started once per world size and reused."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 import pickle
+import sys
 import tempfile
 import time
 import traceback
+from contextlib import contextmanager
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from tests.device import library
+
 ACCELERATOR = torch.accelerator.current_accelerator(check_available=True)
 DEVICE_TYPE = ACCELERATOR.type if ACCELERATOR is not None and ACCELERATOR.type != "mps" else "cpu"
+# Whether ranks run on the simulated NPU. The process that starts them stays on the CPU.
+IS_SIMULATED = False
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
@@ -23,6 +31,14 @@ _pools = {}
 
 class RankError(Exception):
     """At least one rank raised; the message holds each traceback."""
+
+
+@contextmanager
+def simulated():
+    """Inside, `run` and `errors` use ranks that have the simulated device."""
+    library.build()
+    with mock.patch.multiple(__name__, DEVICE_TYPE="npu", IS_SIMULATED=True):
+        yield
 
 
 def device(rank=None):
@@ -56,9 +72,10 @@ def _message_of(function, args, kwargs):
 
 
 def _call(world_size, function, args, kwargs, timeout, patience):
-    if world_size not in _pools:
-        _pools[world_size] = _start(world_size)
-    pipes = [pipe for _, pipe in _pools[world_size]]
+    key = world_size, IS_SIMULATED
+    if key not in _pools:
+        _pools[key] = _start(world_size)
+    pipes = [pipe for _, pipe in _pools[key]]
     outcomes, deadline = {}, time.monotonic() + timeout
     try:
         for pipe in pipes:
@@ -76,7 +93,7 @@ def _call(world_size, function, args, kwargs, timeout, patience):
     finally:
         # After a failure the group may be in the middle of a collective.
         if len(outcomes) < world_size or not all(ok for ok, _ in outcomes.values()):
-            _stop(world_size)
+            _stop(key)
     return outcomes
 
 
@@ -85,28 +102,32 @@ def _start(world_size):
     pool = []
     for rank in range(world_size):
         ours, theirs = _context.Pipe()
-        process = _context.Process(target=_serve, args=(rank, world_size, folder, theirs))
+        process = _context.Process(target=_serve, args=(rank, world_size, folder, theirs, IS_SIMULATED))
         process.start()
         theirs.close()
         pool.append((process, ours))
     return pool
 
 
-def _stop(world_size):
-    for process, _ in _pools.pop(world_size, []):
+def _stop(key):
+    for process, _ in _pools.pop(key, []):
         process.kill()
         process.join()
 
 
 def stop_all():
-    for world_size in list(_pools):
-        _stop(world_size)
+    for key in list(_pools):
+        _stop(key)
 
 
 atexit.register(stop_all)
 
 
-def _serve(rank, world_size, folder, pipe):
+def _serve(rank, world_size, folder, pipe, is_simulated):
+    if is_simulated:
+        sys.path += library.IMPORT_PATH
+        importlib.import_module("torch_npu")
+        globals().update(DEVICE_TYPE="npu", IS_SIMULATED=True)
     os.environ["LOCAL_RANK"] = str(rank)
     os.chdir(folder)
     torch.set_num_threads(1)
@@ -115,7 +136,11 @@ def _serve(rank, world_size, folder, pipe):
         torch.accelerator.set_device_index(device())
         if torch.accelerator.device_count() >= world_size:
             backend = dist.get_default_backend_for_device(device())
-    dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=120), world_size, rank)
+    # Lightning binds an accelerator to the group too.
+    bound = None if backend == "gloo" else device()
+    dist.init_process_group(
+        backend, f"file://{folder}/store", timedelta(seconds=120), world_size, rank, device_id=bound
+    )
     dist.all_reduce(torch.zeros(1, device=device()))
     environment = dict(os.environ)
     while True:

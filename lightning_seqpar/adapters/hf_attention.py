@@ -14,7 +14,7 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, and_masks
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from lightning_seqpar.adapters.swaps import Swaps
-from lightning_seqpar.attention.scope import active_scope, entered
+from lightning_seqpar.attention.scope import Step, active_scope, entered
 from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.layout.batch import CUMULATIVE_LENGTHS
 from lightning_seqpar.layout.reach import Window
@@ -30,17 +30,25 @@ _WITHOUT_EFFECT = {
 
 
 @dataclass(frozen=True)
-class MaskRecipe:
-    """Takes the place of a mask. Checkpointed layers keep it, so their recomputation knows its shard."""
+class MaskPattern:
+    """Which keys a query sees, at any length."""
 
-    shard: Shard
-    batch_keys: set[Any]
-    has_dropout: bool
     is_causal: bool = False
     window: Window = None
     chunk_size: int | None = None
     # Models build masks for layer types that they do not have, so a part that we cannot read is refused on use.
     unknown: str | None = None
+
+
+class MaskRecipe:
+    """Takes the place of a mask. Checkpointed layers keep it, so their recomputation knows its shard.
+
+    It is not a dataclass, because FSDP's mixed precision copies those among a block's arguments.
+    """
+
+    def __init__(self, shard: Shard, step: Step, pattern: MaskPattern) -> None:
+        self.shard, self.pattern = shard, pattern
+        self.batch_keys, self.has_dropout = step.batch_keys, step.probe is None
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"This model reads `.{name}` of its attention mask, which does not exist on shards.")
@@ -69,10 +77,10 @@ def _mask(original: str, *, mask_function: Callable, **arguments: Any) -> Any:
     scope = active_scope()
     call = None if scope is None else scope.model_call
     if scope is not None and call is not None:
-        recipe = _read(mask_function, MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None))
+        pattern = _read(mask_function, MaskPattern())
         if not scope.step.is_reference:
-            return recipe
-        if recipe.chunk_size is not None and call.shard.documents.is_packed:
+            return MaskRecipe(call.shard, scope.step, pattern)
+        if pattern.chunk_size is not None and call.shard.documents.is_packed:
             mask_function = _from_document_starts(mask_function, call.shard)
         same_document = call.shard.same_document()
         mask_function = and_masks(mask_function, lambda row, head, query, key: same_document[row, query, key])
@@ -87,27 +95,27 @@ def _from_document_starts(mask_function: Callable, shard: Shard) -> Callable:
     return lambda row, head, query, key: mask_function(row, head, index[row, query], index[row, key])
 
 
-def _read(mask_function: Callable, recipe: MaskRecipe) -> MaskRecipe:
+def _read(mask_function: Callable, pattern: MaskPattern) -> MaskPattern:
     """transformers composes a mask from small closures, which say what it is at any length."""
     name = getattr(mask_function, "__qualname__", repr(mask_function)).split(".")[0]
     captured = inspect.getclosurevars(mask_function).nonlocals if inspect.isfunction(mask_function) else {}
     if name == "and_masks":
         for part in captured["mask_functions"]:
-            recipe = _read(part, recipe)
-        return recipe
+            pattern = _read(part, pattern)
+        return pattern
     if name == "or_masks":
         base, *overlays = captured["mask_functions"]
         in_use = [overlay for overlay in overlays if not _marks_no_block(overlay)]
-        return replace(recipe, unknown=in_use[0].__qualname__.split(".")[0]) if in_use else _read(base, recipe)
+        return replace(pattern, unknown=in_use[0].__qualname__.split(".")[0]) if in_use else _read(base, pattern)
     if name == "causal_mask_function":
-        return replace(recipe, is_causal=True)
+        return replace(pattern, is_causal=True)
     if name == "sliding_window_overlay":
-        return replace(recipe, window=(captured["sliding_window"] - 1, None))
+        return replace(pattern, window=(captured["sliding_window"] - 1, None))
     if name == "sliding_window_bidirectional_overlay":
-        return replace(recipe, window=(captured["sliding_window"],) * 2)
+        return replace(pattern, window=(captured["sliding_window"],) * 2)
     if name == "chunked_overlay":
-        return replace(recipe, chunk_size=captured["chunk_size"])
-    return recipe if name == "bidirectional_mask_function" else replace(recipe, unknown=name)
+        return replace(pattern, chunk_size=captured["chunk_size"])
+    return pattern if name == "bidirectional_mask_function" else replace(pattern, unknown=name)
 
 
 def _marks_no_block(overlay: Callable) -> bool:
@@ -126,22 +134,21 @@ def _attention(
         scope = active_scope()
         call = None if scope is None else scope.model_call
         if scope is None or call is None or scope.step.is_reference:
-            eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
-            name = _stock_name(original)
-            stock = ALL_ATTENTION_FUNCTIONS[name] if name != "eager" else eager or ALL_ATTENTION_FUNCTIONS["sdpa"]
             if scope is not None and scope.step.probe is not None:
                 arguments["dropout"] = 0.0
+            name = _stock_name(original)
             with entered(scope and replace(scope, is_whole=True)):
-                return stock(module, query, key, value, attention_mask, **arguments)
-        explicit = attention_mask
-        recipe = MaskRecipe(call.shard, scope.step.batch_keys, scope.step.probe is None)
+                return _stock_attention(name, module, query, key, value, attention_mask, **arguments)
+        explicit, pattern = attention_mask, MaskPattern()
         if explicit is None:
             is_causal = arguments.get("is_causal")
             is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-            recipe = replace(recipe, is_causal=is_causal, window=arguments.get("sliding_window"))
+            pattern = MaskPattern(is_causal, arguments.get("sliding_window"))
+        recipe = MaskRecipe(call.shard, scope.step, pattern)
 
-    if recipe.unknown is not None:
-        raise NotImplementedError(f"The attention mask `{recipe.unknown}` is not supported on shards.")
+    pattern = recipe.pattern
+    if pattern.unknown is not None:
+        raise NotImplementedError(f"The attention mask `{pattern.unknown}` is not supported on shards.")
     # The mask is what eager attention obeys, and these two only repeat it.
     arguments.pop("is_causal", None)
     arguments.pop("sliding_window", None)
@@ -162,10 +169,21 @@ def _attention(
         query,
         key,
         value,
-        is_causal=recipe.is_causal,
-        window=recipe.window,
-        chunk_size=recipe.chunk_size,
+        is_causal=pattern.is_causal,
+        window=pattern.window,
+        chunk_size=pattern.chunk_size,
         attn_mask=explicit,
         **options,
     )
     return out.transpose(1, 2).contiguous(), None
+
+
+def _stock_attention(name: str, module: nn.Module, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
+    if name == "eager":
+        eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        return (eager or ALL_ATTENTION_FUNCTIONS["sdpa"])(module, *args, **kwargs)
+    # Flash attention reads the config to choose its kernel, and would take our name for that of one on the hub.
+    with Swaps() as swaps:
+        if hasattr(module, "config"):
+            swaps.set(module.config, "_attn_implementation_internal", name)
+        return ALL_ATTENTION_FUNCTIONS[name](module, *args, **kwargs)

@@ -8,7 +8,7 @@ from torch import Tensor
 from lightning_seqpar.attention.scope import Scope, Step
 from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.layout.batch import CUMULATIVE_LENGTHS
-from lightning_seqpar.layout.layout import to_device
+from lightning_seqpar.layout.host import to_device
 
 _UNSHARDED = "run it inside `with self.unsharded():` on whole sequences"
 _PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids", "attention_mask")

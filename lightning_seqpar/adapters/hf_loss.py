@@ -13,7 +13,8 @@ from lightning_seqpar.attention.scope import Step, active_scope
 from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.layout.batch import IGNORE_INDEX
 from lightning_seqpar.layout.tree import tensors
-from lightning_seqpar.loss.chunked import Head, check_targets
+from lightning_seqpar.loss.counted import Counted, check_targets
+from lightning_seqpar.loss.head import Head
 from lightning_seqpar.loss.logits import LazyLogits, score
 from lightning_seqpar.loss.reduction import LossSettings
 
@@ -59,9 +60,10 @@ class Targets:
         for given in (self.labels, self.shifted):
             if given is not None and given.shape != shard.layout.local_shape:
                 raise ValueError(f"Labels of shape {tuple(given.shape)} are not a shard of {shard.layout}.")
-            # On the whole batch, every rank finds the same bad label before any of them waits for the others.
-            if self.has_head and (whole := shard.original(given)) is not None:
-                check_targets(whole[whole != self.ignore_index], len(model.get_output_embeddings().weight))
+            # A bad label is found before the model runs.
+            if self.has_head and given is not None and shard.is_field(given):
+                vocabulary = len(model.get_output_embeddings().weight)
+                check_targets(shard.whole_on_host(given), vocabulary, self.ignore_index)
 
     def hand_over(self, inputs: dict[str, Any], on_cross_entropy: list[Callable]) -> None:
         """Give the model labels, so that it adds its own further terms, such as a router's, to our loss."""
@@ -117,8 +119,9 @@ class Targets:
 
     def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
         self.is_answered = True
-        counted, flat = targets != self.ignore_index, targets.flatten()
-        if targets.numel() == self.shard.valid.numel():
-            targets, counted = flat.view_as(self.shard.valid), counted.view_as(self.shard.valid) & self.shard.valid
+        shape = self.shard.layout.local_shape
+        is_shard = targets.numel() == shape[0] * shape[1]
+        targets = targets.reshape(shape) if is_shard and targets.shape != shape else targets
+        counted = Counted.of(targets, self.ignore_index, self.shard if is_shard else None, logits.device)
         reduction = self.settings.over(self.shard, self.num_items)
-        return reduction(counted, lambda weights: score(logits, targets, counted, weights, self.settings.options).loss)
+        return reduction(counted, lambda weights: score(logits, counted, weights, self.settings.options).loss)

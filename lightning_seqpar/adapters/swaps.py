@@ -17,6 +17,12 @@ class Swaps:
     def __init__(self) -> None:
         self._previous: list[tuple[Any, str, Any]] = []
 
+    def __enter__(self) -> "Swaps":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._previous.append((owner, name, vars(owner).get(name, _ABSENT)))
         vars(owner)[name] = value

@@ -11,11 +11,11 @@ from lightning_seqpar.attention.ring import Ring, run_ring
 from lightning_seqpar.attention.ulysses import run_ulysses
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size
 from lightning_seqpar.distributed.mesh import divisors
-from lightning_seqpar.distributed.seeds import draw_seed
 from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.kernels.select import check_kernel_name
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.reach import Reach, Window
+from lightning_seqpar.seeds import draw_seed
 
 _FORMATS = {"bhsd": "b h s d", "bshd": "b s h d", "sbhd": "s b h d", "sbh": "s b (h d)", "thd": "(b s) h d"}
 
@@ -132,9 +132,15 @@ def hybrid_attention(
         scoring=Scoring(q.shape[2] ** -0.5 if scale is None else scale, softcap, None, dropout_p, seed),
         mask=None if attn_mask is None else _whole_mask(attn_mask, layout, q),
         kernel=kernel,
+        kernels_used=kernels_used(layout),
     )
     out = run_ring(ring, q, k, v, sinks) if ulysses_size == 1 else run_ulysses(ring, ulysses_size, q, k, v, sinks)
     return rearrange(out, f"(b s) h d -> {pattern}", b=layout.local_rows)
+
+
+def kernels_used(layout: Layout) -> set[str]:
+    """The names of the kernels that have run attention on this layout, on this rank."""
+    return layout.derived("kernels used", set)
 
 
 def _as_slots(q: Tensor, k: Tensor, v: Tensor, pattern: str, layout: Layout, num_heads: int | None) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """The ring: post transfers ahead, attend to what has arrived, merge by log-sum-exp."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,12 +13,14 @@ from torch.autograd.function import once_differentiable
 
 from lightning_seqpar.attention.schedule import Round, Schedule, schedule
 from lightning_seqpar.distributed.collectives import Group
-from lightning_seqpar.distributed.seeds import derive_seed
 from lightning_seqpar.distributed.transfer import Transfer
-from lightning_seqpar.kernels.interface import Blocks, Gradients, Kernel, RunningSoftmax, Scoring, accumulation_dtype
+from lightning_seqpar.kernels.interface import Blocks, Kernel, Scoring
 from lightning_seqpar.kernels.select import select_kernel
-from lightning_seqpar.layout.layout import Layout, ranges, to_device
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax, Sum
+from lightning_seqpar.layout.host import to_device
+from lightning_seqpar.layout.layout import Layout, ranges
 from lightning_seqpar.layout.reach import Reach
+from lightning_seqpar.seeds import derive_seed
 
 
 @dataclass(frozen=True)
@@ -33,12 +35,13 @@ class Ring:
     scoring: Scoring
     mask: Tensor | None  # [rows, heads or 1, length, length], over the whole batch
     kernel: str
+    kernels_used: set[str]  # gains the names of the kernels that run
 
     @property
     def schedule(self) -> Schedule:
         return schedule(self.layout, self.reach, self.rank)
 
-    def transfer(self, send: Tensor | None, to: int, receive: Tensor | None, source: int) -> Transfer:
+    def transfer(self, send: Sequence[Tensor], to: int, receive: Sequence[Tensor], source: int) -> Transfer:
         assert self.group is not None
         return Transfer(self.group, send, self.members[to], receive, self.members[source])
 
@@ -73,13 +76,13 @@ class _Arrivals:
         self.ring, self.k, self.v = ring, k, v
         self.rounds = ring.schedule.rounds
         self.transfers: list[Transfer] = []
-        # Where the same tokens go to several ranks, the messages are views of one copy.
-        is_reused = sum(step.sent_tokens for step in self.rounds) > len(k)
-        self.packed = torch.cat([k, v], dim=-1) if is_reused else None
+        if sum(step.sent_tokens for step in self.rounds) > len(k):
+            # The same tokens go to several ranks, and the messages can be views of one copy.
+            self.k, self.v = k.contiguous(), v.contiguous()
         if self.rounds:
             self._post_for(0)
 
-    def __iter__(self) -> Iterator[tuple[int, Round, Tensor | None]]:
+    def __iter__(self) -> Iterator[tuple[int, Round, Sequence[Tensor]]]:
         for index, step in enumerate(self.rounds):
             self._post_for(index)
             yield index, step, self.transfers[index].received()
@@ -89,11 +92,8 @@ class _Arrivals:
         if due:
             self.finish(index)
         for step in due:
-            sent = None
-            if step.sent:
-                slots = step.sent_slots(self.k.device)
-                sent = torch.cat([self.k[slots], self.v[slots]], -1) if self.packed is None else self.packed[slots]
-            landing = _buffer(step.received_tokens, self.k, self.v)
+            sent = [x[step.sent_slots(x.device).index] for x in (self.k, self.v) if step.sent]
+            landing = _buffers(step.received_tokens, self.k, self.v)
             self.transfers.append(self.ring.transfer(sent, step.to, landing, step.source))
 
     def finish(self, count: int | None = None) -> None:
@@ -101,79 +101,66 @@ class _Arrivals:
             transfer.finish()
 
 
-def _buffer(tokens: int, k: Tensor, v: Tensor) -> Tensor | None:
-    return k.new_empty(tokens, k.shape[1], k.shape[2] + v.shape[2]) if tokens else None
-
-
-def _split(kv: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-    return kv[..., : k.shape[2]], kv[..., k.shape[2] :]
+def _buffers(tokens: int, k: Tensor, v: Tensor) -> list[Tensor]:
+    return [x.new_empty(tokens, *x.shape[1:]) for x in (k, v) if tokens]
 
 
 def _forward(
     ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
 ) -> tuple[Tensor, Tensor, dict[int | None, Kernel]]:
     arrivals = _Arrivals(ring, k, v)
-    softmax = RunningSoftmax(q, v.shape[-1])
-    if sinks is not None:
-        # A sink is one more key, whose value is zero.
-        softmax.lse.copy_(sinks)
+    softmax = RunningSoftmax(q, v.shape[-1], sinks)
     kernels: dict[int | None, Kernel] = {}
 
     def attend(index: int | None, blocks: Blocks, keys: Tensor, values: Tensor) -> None:
         scoring = ring.scoring_for(index)
         kernels[index] = select_kernel(ring.kernel, q, values, blocks, scoring)
+        ring.kernels_used.add(kernels[index].name)
         kernels[index].forward(q, keys, values, blocks, scoring, softmax)
 
     if ring.schedule.local:
         attend(None, ring.schedule.local, k, v)
     for index, step, kv in arrivals:
-        if kv is not None:
-            attend(index, step.blocks, *_split(kv, k))
+        if kv:
+            attend(index, step.blocks, *kv)
     arrivals.finish()
-    return softmax.out.to(q.dtype), softmax.lse, kernels
+    return softmax.result(), softmax.lse, kernels
 
 
 def _backward(
     ring: Ring, kernels: dict[int | None, Kernel], q: Tensor, k: Tensor, v: Tensor, *results: Tensor
-) -> Gradients:
+) -> list[Tensor]:
     arrivals = _Arrivals(ring, k, v)
-    dtype = accumulation_dtype(q.dtype)
-    own = Gradients(*(x.new_zeros(x.shape, dtype=dtype) for x in (q, k, v)))
+    own = Gradients.like(q, k, v)
     out, lse, dout = results
     returning: deque[tuple[Round, Transfer]] = deque()
 
-    def attend(index: int | None, blocks: Blocks, keys: Tensor, values: Tensor, into: Gradients) -> None:
+    def attend(index: int | None, blocks: Blocks, kv: Sequence[Tensor], into: Sequence[Sum]) -> None:
         if blocks:
-            kernels[index].backward(q, keys, values, blocks, ring.scoring_for(index), out, lse, dout, into)
+            gradients = Gradients(own.q, *into)
+            kernels[index].backward(q, kv[0], kv[1], blocks, ring.scoring_for(index), out, lse, dout, gradients)
 
     def collect() -> None:
         step, transfer = returning.popleft()
-        if (dkv := transfer.received()) is not None:
-            slots = step.sent_slots(k.device)
-            for total, part in zip((own.k, own.v), _split(dkv, k), strict=True):
-                if isinstance(slots, slice):
-                    total[slots].add_(part)
-                else:
-                    total.index_add_(0, slots, part.to(dtype))
+        for total, part in zip((own.k, own.v), transfer.received(), strict=False):
+            total.add(step.sent_slots(k.device), part)
         transfer.finish()
 
-    # Dropout masks are drawn in the order of the blocks, so those must stay as forward had them.
+    # Dropout masks follow the blocks and their order, so those must stay as forward had them.
     early, late = (ring.schedule.local, Blocks([])) if ring.scoring.dropout_p else ring.schedule.local_halves
-    attend(None, early, k, v, own)
+    attend(None, early, (k, v), own[1:])
     for index, step, kv in arrivals:
-        dkv = None
-        if kv is not None:
-            dkv = torch.zeros_like(kv, dtype=dtype)
-            attend(index, step.blocks, *_split(kv, k), Gradients(own.q, *_split(dkv, k)))
-            dkv = dkv.to(k.dtype)
+        sums = [Sum(x) for x in kv]
+        attend(index, step.blocks, kv, sums)
+        dkv = [each.result() for each in sums]
         while returning and returning[0][0].posted <= index:
             collect()
-        returning.append((step, ring.transfer(dkv, step.source, _buffer(step.sent_tokens, k, v), step.to)))
-    attend(None, late, k, v, own)
+        returning.append((step, ring.transfer(dkv, step.source, _buffers(step.sent_tokens, k, v), step.to)))
+    attend(None, late, (k, v), own[1:])
     while returning:
         collect()
     arrivals.finish()
-    return own
+    return [each.result() for each in own]
 
 
 class _RingAttention(torch.autograd.Function):
@@ -195,7 +182,7 @@ class _RingAttention(torch.autograd.Function):
             if sinks is not None:
                 pull = (dout.to(lse.dtype) * out).sum(-1)
                 dsinks = -((sinks - lse).exp() * pull).sum(0).to(sinks.dtype)
-        return None, *(gradient.to(q.dtype) for gradient in gradients), dsinks
+        return None, *gradients, dsinks
 
 
 def _dense_heads(x: Tensor) -> Tensor:

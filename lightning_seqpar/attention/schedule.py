@@ -2,17 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lightning_seqpar.kernels.interface import Block, Blocks, banded
-from lightning_seqpar.layout.layout import Layout, ranges, to_device
+from lightning_seqpar.kernels.runs import Runs
+from lightning_seqpar.layout.derived import Memoized
+from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.reach import Reach
 
 # K/V that a rank may have posted ahead, each way, in multiples of its own.
@@ -31,7 +32,7 @@ class Run(NamedTuple):
 
 
 @dataclass
-class Round:
+class Round(Memoized):
     """Send some of this rank's K/V to one peer, and attend to what another sends."""
 
     to: int
@@ -41,7 +42,6 @@ class Round:
     blocks: Blocks
     # How many rounds are posted before this one is computed. The same on every rank.
     posted: int
-    _sent_slots: dict[torch.device, slice | Tensor] = field(default_factory=dict)
 
     @cached_property
     def sent_tokens(self) -> int:
@@ -51,15 +51,8 @@ class Round:
     def received_tokens(self) -> int:
         return _tokens(self.received)
 
-    def sent_slots(self, device: torch.device) -> slice | Tensor:
-        if device not in self._sent_slots:
-            first, last = self.sent[0].slot, self.sent[-1].slot + self.sent[-1].length
-            if last - first == self.sent_tokens:
-                self._sent_slots[device] = slice(first, last)
-            else:
-                _, _, lengths, slots = np.array(self.sent).T
-                self._sent_slots[device] = to_device(ranges(slots, lengths), device)
-        return self._sent_slots[device]
+    def sent_slots(self, device: torch.device) -> Runs:
+        return self.derived(device, lambda: Runs([slice(run.slot, run.slot + run.length) for run in self.sent], device))
 
 
 @dataclass

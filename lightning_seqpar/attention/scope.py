@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from lightning_seqpar.attention.shard import Settings, Shard
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import BatchSpec
+from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.tree import tensors
 
@@ -39,9 +40,10 @@ class Step:
 
     mesh: Mesh = field(default_factory=Mesh)
     settings: Settings = field(default_factory=Settings)
+    host: HostCopies = field(default_factory=HostCopies)
     overrides: Mapping[Callable, Override] = field(default_factory=dict)
     # Maps a micro-batch's count of targets or samples, and the reduction, to the factor for its summed loss.
-    loss_scale: Callable[[int, str], float] | None = None
+    loss_scale: Callable[[int, str], Tensor | float] | None = None
     # Set while the first-step check runs.
     probe: Probe | None = None
     # The unsharded side of a probe, which uses the model's own attention and loss.

@@ -1,6 +1,6 @@
 """This rank's part of a batch, and the operations that span the parts."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_seqpar.attention.cost import pairs_computed
-from lightning_seqpar.attention.functional import hybrid_attention
+from lightning_seqpar.attention.functional import hybrid_attention, kernels_used
 from lightning_seqpar.attention.ulysses import choose_ulysses_size
 from lightning_seqpar.distributed.collectives import Group, all_gather, all_reduce, group_rank, group_size
 from lightning_seqpar.kernels.cpu import fast_cpu_dtype
-from lightning_seqpar.kernels.interface import accumulation_dtype
+from lightning_seqpar.kernels.sums import accumulation_dtype
 from lightning_seqpar.layout.batch import IGNORE_INDEX, Sequences
 from lightning_seqpar.layout.documents import Documents
+from lightning_seqpar.layout.host import HostCopies, to_device
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.reach import Reach, Window
 from lightning_seqpar.layout.tree import Path
@@ -58,27 +59,30 @@ class Settings:
         return documents.plan(size, kind=self.layout_kind, remove_padding=self.remove_padding, **mask)
 
 
-@dataclass(eq=False, repr=False)
+# Not a dataclass: FSDP's mixed precision copies those among a block's arguments.
 class Shard:
     """The tokens of a batch that this rank holds. :func:`current_shard` returns it inside a step."""
 
-    documents: Documents
-    settings: Settings
-    group: Group
-    device: torch.device
-    # The batch fields behind this shard; none when sharding starts inside the model.
-    sequences: Sequences | None = None
-    # The shards of the fields with a known meaning, and which of those were not in the batch.
-    fields: dict[str, Tensor] = field(default_factory=dict)
-    added: set[str] = field(default_factory=set)
-    attention_calls: int = 0
-    # Query-key pairs that this rank has computed, over all heads.
-    pairs: int = 0
-    _wholes: list[tuple[Tensor, int, Tensor]] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.layout = self.settings.plan(self.documents, group_size(self.group))
-        self.rank = group_rank(self.group)
+    def __init__(
+        self,
+        documents: Documents,
+        settings: Settings,
+        group: Group,
+        device: torch.device,
+        sequences: Sequences | None = None,
+    ) -> None:
+        self.documents, self.settings, self.group, self.device = documents, settings, group, device
+        self.layout, self.rank = settings.plan(documents, group_size(group)), group_rank(group)
+        # The batch fields behind this shard; none when sharding starts inside the model.
+        self.sequences = sequences
+        self.host = HostCopies() if sequences is None else sequences.host
+        # The shards of the fields with a known meaning, and which of those were not in the batch.
+        self.fields: dict[str, Tensor] = {}
+        self.added: set[str] = set()
+        self.attention_calls = 0
+        # Query-key pairs that this rank has computed, over all heads.
+        self.pairs = 0
+        self._wholes: list[tuple[Tensor, int, Tensor]] = []
 
     @property
     def global_length(self) -> int:
@@ -134,6 +138,7 @@ class Shard:
         settings, layout = self.settings, self.layout
         is_ordinary = layout.is_plain and settings.kernel == "auto" and options.keys() <= {"scale", "dropout_p"}
         if is_ordinary and _torch_is_fused(q, k, v, options.get("dropout_p", 0.0)):
+            kernels_used(layout).add("torch")
             # torch's function is overridden inside a step, and would lead back here.
             with torch._C.DisableTorchFunction():
                 grouped = q.shape[1] != k.shape[1]
@@ -162,7 +167,7 @@ class Shard:
         names = {path: name for name, path in sequences.paths.items()}
         taken = {}
         for path, (whole, spec) in sequences.fields.items():
-            shifted = self.documents.shift(whole, spec.fill, spec.dim % whole.ndim) if spec.shift else whole
+            shifted = self._shift(whole, spec.fill, spec.dim % whole.ndim) if spec.shift else whole
             row_dim = whole.ndim - 2 if names.get(path) == "position_ids" else None
             taken[path] = self._keep(names.get(path), shifted, spec.dim, spec.fill, row_dim)
 
@@ -171,14 +176,23 @@ class Shard:
             missing["position_ids"] = self.documents.positions(self.device), 0
         labels = sequences.labels
         if adds_targets and labels is not None and "shift_labels" not in self.fields:
-            if sequences.fields[sequences.paths["labels"]][1].shift:
-                missing["shift_labels"] = self.documents.shift(labels, IGNORE_INDEX), IGNORE_INDEX
-            else:
-                missing["shift_labels"] = sequences.next_token_targets(labels), IGNORE_INDEX
+            if not sequences.fields[sequences.paths["labels"]][1].shift:
+                sequences.refuse_targets_on_padding(self.host.read(labels))
+            missing["shift_labels"] = self._shift(labels, IGNORE_INDEX), IGNORE_INDEX
         for name, (whole, fill) in missing.items() if sequences.is_named else ():
             self.added.add(name)
             taken[(*sequences.parent, sequences.prefix + name)] = self._keep(name, whole, 1, fill, None)
         return taken
+
+    def _shift(self, whole: Tensor, fill: float, dim: int = 1) -> Tensor:
+        if whole.is_floating_point():
+            return self.documents.shift(whole, fill, dim)
+        # Targets and masks are counted on the host.
+        return self.host.upload(self.documents.shift(self.host.read(whole), fill, dim), whole.device)
+
+    def keep_from_host(self, targets: Tensor) -> Tensor:
+        """Upload and shard whole rows of targets, which then count as a batch field."""
+        return self._keep(None, self.host.upload(targets, self.device), 1, IGNORE_INDEX, None)
 
     def _keep(self, name: str | None, whole: Tensor, dim: int, fill: float, row_dim: int | None) -> Tensor:
         # Inference tensors have no version, and the version tells whether the step has changed a field in place.
@@ -199,6 +213,11 @@ class Shard:
         """The whole tensor that ``x`` was cut from, unless ``x`` is not a batch field or has been changed."""
         return next((whole for local, version, whole in self._wholes if x is local and x._version == version), None)
 
+    def is_field(self, x: Any) -> bool:
+        """Whether ``x`` is a ``[rows, local]`` batch field, unchanged."""
+        whole = self.original(x)
+        return whole is not None and whole.shape == self.documents.real.shape
+
     def is_generated(self, x: Any) -> bool:
         """Whether ``x`` is a field that sharding added, unchanged."""
         return any(x is self.fields[name] for name in self.added) and self.original(x) is not None
@@ -208,6 +227,10 @@ class Shard:
         original = self.original(x)
         return self.gather(x, fill=fill) if original is None else original
 
+    def whole_on_host(self, x: Tensor, *, fill: float = 0) -> Tensor:
+        """Like :meth:`whole`, on the host. For a batch field there is no wait either."""
+        return self.host.read(self.whole(x, fill=fill))
+
     def next_token_targets(self, labels: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         """The shard of the targets for these unshifted labels, whether they are the batch's or made in the step."""
         ours = self.fields.get("shift_labels")
@@ -215,16 +238,16 @@ class Shard:
             return shift_labels
         if ours is not None and labels is self.fields.get("labels") and self.original(labels) is not None:
             return ours
-        whole = self.whole(labels, fill=IGNORE_INDEX)
-        if self.sequences is None:
-            return self.shard(self.documents.shift(whole, IGNORE_INDEX), fill=IGNORE_INDEX)
-        return self.shard(self.sequences.next_token_targets(whole), fill=IGNORE_INDEX)
+        whole = self.whole_on_host(labels, fill=IGNORE_INDEX)
+        if self.sequences is not None:
+            self.sequences.refuse_targets_on_padding(whole)
+        return self.keep_from_host(self.documents.shift(whole, IGNORE_INDEX))
 
     def same_document(self) -> Tensor:
         """``[rows, length, length]``, for short probes: a key is in the query's document, or is the query."""
         numbers = self.documents.numbers[:, :, None]
         same = (numbers == numbers.transpose(0, 2, 1)) & (numbers >= 0)
-        return torch.from_numpy(same | np.eye(self.global_length, dtype=bool)).to(self.device)
+        return to_device(same | np.eye(self.global_length, dtype=bool), self.device)
 
 
 def _torch_is_fused(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_seqpar.attention.scope import Override, active_scope
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.distributed.seeds import draw_seed, seeded
+from lightning_seqpar.seeds import draw_seed, seeded
 
 
 def shard_stream(mesh: Mesh, device: torch.device, *, per_tensor_rank: bool = False) -> AbstractContextManager[None]:

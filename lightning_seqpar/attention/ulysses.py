@@ -13,7 +13,8 @@ from torch import Tensor
 from lightning_seqpar.attention.ring import Ring, run_ring
 from lightning_seqpar.distributed.collectives import all_to_all, paired
 from lightning_seqpar.distributed.mesh import divisors
-from lightning_seqpar.layout.layout import Layout, ranges, to_device
+from lightning_seqpar.layout.host import to_device
+from lightning_seqpar.layout.layout import Layout, ranges
 
 
 def head_shares(heads: int, kv_heads: int, size: int) -> list[tuple[slice, slice]]:

@@ -40,8 +40,8 @@ class SequenceParallelMonitor(pl.Callback):
         group = mesh_of(trainer).context
         return Traffic() if group is None else traffic(group)
 
-    def _now(self, trainer: pl.Trainer) -> tuple[float, int, float]:
-        if trainer.strategy.root_device.type != "cpu":
+    def _now(self, trainer: pl.Trainer, *, waits: bool = True) -> tuple[float, int, float]:
+        if waits and trainer.strategy.root_device.type != "cpu":
             torch.accelerator.synchronize(trainer.strategy.root_device)
         meter = self._traffic(trainer)
         return time.perf_counter(), meter.bytes_sent, meter.seconds_waiting
@@ -57,14 +57,15 @@ class SequenceParallelMonitor(pl.Callback):
         run = pl_module._seqpar_run() if hasattr(pl_module, "_seqpar_run") else None
         if run is None:
             raise TypeError("SequenceParallelMonitor needs a LightningModule with one of the library's mixins.")
-        start, self._start = self._start, self._now(trainer)
         self._batches += 1
+        is_due = self._batches >= (self.every_n_batches or trainer.log_every_n_steps)
+        start, self._start = self._start, self._now(trainer, waits=is_due)
         self._tokens += run.latest_tokens
         self._pairs += run.latest_pairs
         self._seconds += self._start[0] - start[0]
         self._sent += self._start[1] - start[1]
         self._waited += self._start[2] - start[2]
-        if self._batches >= (self.every_n_batches or trainer.log_every_n_steps):
+        if is_due:
             self._log(trainer)
 
     @override

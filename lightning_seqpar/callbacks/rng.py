@@ -7,8 +7,8 @@ from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
-from lightning_seqpar.distributed.seeds import CPU, derive_seed, get_state
 from lightning_seqpar.rng import ambient_state, seed_ambient, set_ambient_state, share_ambient_state
+from lightning_seqpar.seeds import CPU, derive_seed, get_state
 from lightning_seqpar.strategy.checkpoints import FORMAT_VERSION, check_version
 from lightning_seqpar.strategy.resume import is_mid_epoch
 from lightning_seqpar.strategy.strategy import mesh_of

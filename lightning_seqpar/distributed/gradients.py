@@ -3,12 +3,14 @@
 import math
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from lightning_seqpar.distributed.collectives import Group, group_size, raw_all_reduce
+from lightning_seqpar.layout.host import to_device
 
 _BUCKET_BYTES = 2**26
 
@@ -46,9 +48,11 @@ def reduce_gradients(parameters: list[Tensor], group: Group, *, mean: bool) -> N
     if group is None or not parameters:
         return
     # A parameter that only some ranks have used must still take part on all.
-    used = torch.tensor([parameter.grad is not None for parameter in parameters], device=local(parameters[0]).device)
+    used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
+    counts = raw_all_reduce(to_device(used, local(parameters[0]).device), group)
     gradients = []
-    for parameter, count in zip(parameters, raw_all_reduce(used.int(), group).tolist(), strict=True):
+    # A rank that has every gradient need not wait for the answer.
+    for parameter, count in zip(parameters, used if used.all() else counts.tolist(), strict=True):
         if count:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             gradients.append(local(parameter.grad))

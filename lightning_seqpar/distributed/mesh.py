@@ -3,12 +3,15 @@
 import functools
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Backend
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size, raw_all_reduce
+from lightning_seqpar.distributed.transfer import open_links
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Mesh:
     """
 
     data: Group = None
+    # Attention's own communicator. On one that DDP or FSDP also used, K/V would queue behind gradients.
     context: Group = None
     tensor: Group = None
     data_context: Group = None
@@ -96,21 +100,50 @@ def build_mesh(
 def _build_mesh(
     world: Group, device: torch.device, shape: tuple[int, int, int], shard_size: int, timeout: timedelta | None
 ) -> Mesh:
-    device_mesh = init_device_mesh(device.type, shape, mesh_dim_names=("data", "context", "tensor"))
-    groups = {name: device_mesh.get_group(name) for name in ("data", "context", "tensor")}
-    groups["data_context"] = device_mesh["data", "context"]._flatten("data_context").get_group()
-    groups["peers"] = device_mesh["context", "tensor"]._flatten("context_tensor").get_group()
-    for group in groups.values():
-        if timeout is not None:
-            dist.distributed_c10d._set_pg_timeout(timeout, group)
+    assert world is not None
+    backend = dist.get_backend(world)
+    if "nccl" not in backend:
+        # With a bound device, as Lightning sets it, DeviceMesh makes groups by splitting this one. HCCL cannot.
+        world.bound_device_id = None
+
+    def options(size: int) -> Any:
+        # gloo and NCCL refuse these generic options, and are given their timeout afterwards.
+        is_new = timeout is not None and size < world.size() and not _can_change_timeout(backend)
+        return Backend.Options(backend, timeout) if is_new else None  # type: ignore[arg-type]
+
+    def mesh_of(**sizes: int) -> DeviceMesh:
+        overrides: Any = {name: each for name, size in sizes.items() if (each := options(size)) is not None}
+        shape, names = tuple(sizes.values()), tuple(sizes)
+        return init_device_mesh(device.type, shape, mesh_dim_names=names, backend_override=overrides)
+
+    data_size, context_size, tensor_size = shape
+    device_mesh = mesh_of(data=data_size, context=context_size, tensor=tensor_size)
+    replicas = device_mesh["data", "context"]._flatten("data_context", options(data_size * context_size))
+    peers = device_mesh["context", "tensor"]._flatten("context_tensor", options(context_size * tensor_size))
+    fsdp_mesh, tensor_mesh = replicas, device_mesh["tensor"]
+    if shard_size != replicas.size():
+        hybrid = mesh_of(replicate=replicas.size() // shard_size, shard=shard_size, tensor=tensor_size)
+        fsdp_mesh, tensor_mesh = hybrid["replicate", "shard"], hybrid["tensor"]
+    for mesh in (device_mesh, replicas, peers, fsdp_mesh, tensor_mesh):
+        for group in mesh.get_all_groups() if timeout is not None and _can_change_timeout(backend) else ():
+            dist.distributed_c10d._set_pg_timeout(timeout, group)  # type: ignore[arg-type]
+
+    rings = device_mesh.mesh.transpose(1, 2).flatten(0, 1).tolist()
+    groups = {
+        "data": device_mesh.get_group("data"),
+        "context": dist.new_subgroups_by_enumeration(rings, timeout, group_desc="seqpar_attention")[0],
+        "tensor": device_mesh.get_group("tensor"),
+        "data_context": replicas.get_group(),
+        "peers": peers.get_group(),
+    }
+    in_use = {name: group for name, group in groups.items() if group.size() > 1}
+    for group in in_use.values():
         # NCCL needs every rank in a group's first call, which a sparse ring step does not give it.
         raw_all_reduce(torch.zeros(1, device=device), group)
-
-    if shard_size == shape[0] * shape[1]:
-        fsdp_mesh, tensor_mesh = device_mesh["data", "context"]._flatten("data_context"), device_mesh["tensor"]
-    else:
-        sizes = (shape[0] * shape[1] // shard_size, shard_size, shape[2])
-        hybrid = init_device_mesh(device.type, sizes, mesh_dim_names=("replicate", "shard", "tensor"))
-        fsdp_mesh, tensor_mesh = hybrid["replicate", "shard"], hybrid["tensor"]
-    in_use = {name: group if group.size() > 1 else None for name, group in groups.items()}
+    if context_size > 1:
+        open_links(in_use["context"], device)
     return Mesh(**in_use, device_mesh=device_mesh, fsdp_mesh=fsdp_mesh, tensor_mesh=tensor_mesh)
+
+
+def _can_change_timeout(backend: str) -> bool:
+    return "gloo" in backend or "nccl" in backend

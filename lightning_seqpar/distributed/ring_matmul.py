@@ -9,7 +9,7 @@ from torch import Tensor
 from lightning_seqpar.distributed.collectives import Group
 from lightning_seqpar.distributed.tensor_ops import part_range, whole_length
 from lightning_seqpar.distributed.transfer import Transfer
-from lightning_seqpar.kernels.interface import accumulation_dtype
+from lightning_seqpar.kernels.sums import accumulation_dtype
 
 
 @torch.compiler.disable
@@ -49,7 +49,7 @@ class _Ring:
         shape = list(x.shape)
         shape[self.dim] = part_range(self.length, self.size, arriving_owner % self.size)[1]
         landing = x.new_empty(shape)
-        sent, received = (each if each.numel() else None for each in (x, landing))
+        sent, received = ([each] if each.numel() else [] for each in (x, landing))
         transfer = Transfer(self.group, sent, (self.rank + 1) % self.size, received, (self.rank - 1) % self.size)
 
         def wait() -> Tensor:

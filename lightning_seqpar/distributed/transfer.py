@@ -2,7 +2,7 @@
 
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -34,44 +34,52 @@ def traffic(group: ProcessGroup) -> Traffic:
 
 
 class Transfer:
-    """One send and one receive, posted together. Either may be ``None``; peers are ranks of ``group``.
+    """Tensors for one peer and buffers to fill from another, posted together. Peers are ranks of ``group``.
 
     NCCL and HCCL run a group's transfers in order, so all ranks must post theirs in one agreed order.
     """
 
-    def __init__(self, group: ProcessGroup, send: Tensor | None, to: int, receive: Tensor | None, source: int) -> None:
+    def __init__(
+        self, group: ProcessGroup, send: Sequence[Tensor], to: int, receive: Sequence[Tensor], source: int
+    ) -> None:
         self._traffic = traffic(group)
-        self._received = self._landing = receive
         # gloo reads and writes raw pointers, which must be on the host.
         on_host = dist.get_backend(group) == "gloo"
-        operations = []
-        if receive is not None:
-            if on_host and not receive.is_cpu:
-                self._landing = torch.empty_like(receive, device="cpu")
-            operations.append(dist.P2POp(dist.irecv, self._landing, group=group, group_peer=source))  # type: ignore[arg-type]
-        if send is not None:
-            send = (send.cpu() if on_host else send).contiguous()
-            self._traffic.bytes_sent += send.nbytes
-            operations.append(dist.P2POp(dist.isend, send, group=group, group_peer=to))
-        self._sent = send
+        self._received = receive
+        self._landings = [torch.empty_like(x, device="cpu") if on_host and not x.is_cpu else x for x in receive]
+        self._sent = [(x.cpu() if on_host else x).contiguous() for x in send]
+        self._traffic.bytes_sent += sum(x.nbytes for x in send)
+        operations = [dist.P2POp(dist.irecv, x, group=group, group_peer=source) for x in self._landings]
+        operations += [dist.P2POp(dist.isend, x, group=group, group_peer=to) for x in self._sent]
         self._pending = dist.batch_isend_irecv(operations) if operations else []
 
-    def received(self) -> Tensor | None:
-        """Wait for the receive alone, where the backend tells it from the send."""
-        if self._received is not None:
-            self._wait(1)
-            if self._landing is not self._received and self._landing is not None:
-                self._landing = self._received.copy_(self._landing)
-        received, self._received, self._landing = self._received, None, None
+    def received(self) -> Sequence[Tensor]:
+        """Wait for the receives alone, where the backend tells them from the sends."""
+        self._wait(len(self._received))
+        for x, landing in zip(self._received, self._landings, strict=True):
+            if landing is not x:
+                x.copy_(landing)
+        received, self._received, self._landings = self._received, (), []
         return received
 
     def finish(self) -> None:
-        """Wait for the send too, and let go of its buffer."""
+        """Wait for the sends too, and let go of their buffers."""
         self._wait(len(self._pending))
-        self._sent = None
+        self._sent = []
 
     def _wait(self, count: int) -> None:
         with self._traffic.waiting():
             for work in self._pending[:count]:
                 work.wait()
         del self._pending[:count]
+
+
+def open_links(group: ProcessGroup, device: torch.device) -> None:
+    """Send a value between every two ranks.
+
+    NCCL allocates a link's buffers at its first use, which for a rare pair could come when memory is already full.
+    """
+    size, rank = group.size(), group.rank()
+    for offset in range(1, size):
+        sent, landing = torch.zeros(1, device=device), torch.empty(1, device=device)
+        Transfer(group, [sent], (rank + offset) % size, [landing], (rank - offset) % size).finish()

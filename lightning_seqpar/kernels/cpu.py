@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lightning_seqpar.kernels.interface import Block, Blocks, Gradients, RunningSoftmax, Scoring
+from lightning_seqpar.kernels.interface import Block, Blocks, Scoring
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
 
 # The operator has no window, so a band is cut into strips of this many queries, each with a small mask.
 _STRIP = 128
@@ -36,7 +37,7 @@ class _Area(NamedTuple):
 
 
 class CpuKernel:
-    name = "cpu"
+    name = device_type = "cpu"
 
     def refusal(self, q: Tensor, v: Tensor, scoring: Scoring) -> str | None:
         refused = {
@@ -60,7 +61,7 @@ class CpuKernel:
                     scale=scoring.scale,
                 )
                 slots = slice(area.queries.start + rows.start, area.queries.start + rows.stop)
-                into.merge(slots, out[0, :, :, : v.shape[-1]].transpose(0, 1), lse[0].T)
+                into.merge_tile(slots, out[0, :, :, : v.shape[-1]].transpose(0, 1), lse[0].T)
 
     def backward(
         self,
@@ -74,10 +75,11 @@ class CpuKernel:
         dout: Tensor,
         into: Gradients,
     ) -> None:
+        dq, dk, dv = (each.total() for each in into)
         for area in _areas(blocks, fast_cpu_dtype(q.dtype)):
             own, read = area.queries, area.keys
             upstream, queries, keys, values, output = _operands(dout[own], q[own], k[read], v[read], out[own])
-            own_lse, totals = lse[own].T[None], (into.q[own], into.k[read], into.v[read])
+            own_lse, totals = lse[own].T[None], (dq[own], dk[read], dv[read])
             for rows, columns, is_causal, mask in area.calls:
                 gradients = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
                     upstream[:, :, rows],

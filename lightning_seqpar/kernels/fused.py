@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_seqpar.kernels.interface import Block, Blocks, Gradients, RunningSoftmax, Scoring
-from lightning_seqpar.kernels.launch import Launch, Limits, Runs, pack
+from lightning_seqpar.kernels.interface import Block, Blocks, Scoring
+from lightning_seqpar.kernels.launch import Launch, Limits, pack
 from lightning_seqpar.kernels.portable import PortableKernel
+from lightning_seqpar.kernels.runs import Runs
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
+from lightning_seqpar.seeds import seeded
 
 _PORTABLE = PortableKernel()
 
@@ -22,18 +26,19 @@ class FusedKernel(ABC):
     # Head sizes, strides and storage offsets are made multiples of this.
     alignment = 8
     needs_equal_sizes = True
+    has_softcap, has_dropout = False, True
 
     @abstractmethod
-    def device_refusal(self, q: Tensor, size: int, value_size: int) -> str | None:
+    def device_refusal(self, q: Tensor, size: int, value_size: int, scoring: Scoring) -> str | None:
         """What the hardware or its library cannot do, given the padded head sizes."""
 
     @abstractmethod
-    def attend(self, launch: Launch, scale: float, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    def attend(self, launch: Launch, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         """The output and the ``[tokens, heads]`` log-sum-exp of a launch's gathered tokens."""
 
     @abstractmethod
     def differentiate(
-        self, launch: Launch, scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor
+        self, launch: Launch, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor
     ) -> Sequence[Tensor]:
         """The gradients of a launch's gathered q, k and v. ``out`` and ``dout`` are contiguous."""
 
@@ -45,24 +50,30 @@ class FusedKernel(ABC):
         """The portable kernel computes other pieces: a refusal would stop only the ranks that happen to hold one."""
         return True
 
+    def suits(self, blocks: Blocks, device: torch.device) -> bool:
+        """Whether ``"auto"`` should choose this kernel over those after it."""
+        return not self.plan(blocks, device)[1]
+
     def refusal(self, q: Tensor, v: Tensor, scoring: Scoring) -> str | None:
         if q.device.type != self.device_type:
             return f"tensors on {q.device.type}"
         if q.dtype not in self.dtypes:
             return f"{q.dtype} tensors"
-        if scoring.softcap is not None:
+        if scoring.softcap is not None and not self.has_softcap:
             return "a logit softcap"
         if scoring.bias is not None:
             return "an explicit mask"
-        if scoring.dropout_p > 0:
+        if scoring.dropout_p == 1 or (scoring.dropout_p and not self.has_dropout):
             return "attention dropout"
-        return self.device_refusal(q, *self._padded_sizes(q, v))
+        return self.device_refusal(q, *self._padded_sizes(q, v), scoring)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scoring: Scoring, into: RunningSoftmax) -> None:
         launches, rest = self.plan(blocks, q.device)
-        for launch in launches:
-            out, lse = self.attend(launch, scoring.scale, *self._inputs(launch, q, k, v))
-            into.merge(launch.queries.index, out[..., : v.shape[-1]], lse)
+        # The operators draw their dropout masks from the device's default generator.
+        with seeded(scoring.seed, q.device) if scoring.dropout_p else nullcontext():
+            for launch in launches:
+                out, lse = self.attend(launch, scoring, *self._inputs(launch, q, k, v))
+                into.merge(launch.queries, out[..., : v.shape[-1]], lse)
         if rest:
             _PORTABLE.forward(q, k, v, rest, scoring, into)
 
@@ -84,9 +95,9 @@ class FusedKernel(ABC):
             rows = launch.queries
             output, upstream = (self._gather(x, rows, value_size).contiguous() for x in (out, dout))
             inputs = self._inputs(launch, q, k, v)
-            gradients = self.differentiate(launch, scoring.scale, *inputs, output, lse[rows.index], upstream)
+            gradients = self.differentiate(launch, scoring, *inputs, output, lse[rows.index], upstream)
             for total, runs, gradient in zip(into, (rows, launch.keys, launch.keys), gradients, strict=True):
-                runs.add(total, gradient[..., : total.shape[-1]])
+                total.add(runs, gradient[..., : total.shape[-1]])
         if rest:
             _PORTABLE.backward(q, k, v, rest, scoring, out, lse, dout, into)
 

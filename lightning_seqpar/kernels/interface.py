@@ -1,13 +1,14 @@
 """What a device's attention kernel is given, and what it must do."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
+from lightning_seqpar.layout.derived import Memoized
 
 
 class Block(NamedTuple):
@@ -52,6 +53,13 @@ class Block(NamedTuple):
             None if self.upper is None else self.upper + shift,
         )
 
+    def tiles(self, size: int) -> Iterator["Block"]:
+        """The visible parts of a grid whose cells have at most ``size`` queries and keys."""
+        for q_from in range(0, self.q_length, size):
+            strip = self.part(q_from, q_from + size, 0, self.k_length)
+            assert strip is not None
+            yield from filter(None, (strip.part(0, size, at, at + size) for at in range(0, strip.k_length, size)))
+
     def hidden(self, device: torch.device) -> Tensor:
         """``[q_length, k_length]``, True where the query does not see the key."""
         visible = torch.ones(self.q_length, self.k_length, dtype=torch.bool, device=device)
@@ -83,7 +91,7 @@ def banded(
     )
 
 
-class Blocks:
+class Blocks(Memoized):
     """The blocks of one ring step. They may share queries or keys, but no pair appears twice.
 
     Every layer passes the same object, forward and backward, so a kernel keeps what it derives with :meth:`derived`.
@@ -91,7 +99,6 @@ class Blocks:
 
     def __init__(self, blocks: Iterable[Block]) -> None:
         self._blocks = tuple(blocks)
-        self._derived: dict[Hashable, Any] = {}
 
     def __iter__(self) -> Iterator[Block]:
         return iter(self._blocks)
@@ -102,12 +109,6 @@ class Blocks:
     @property
     def pairs(self) -> int:
         return sum(block.pairs for block in self._blocks)
-
-    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        if key not in self._derived:
-            with torch.inference_mode(False):
-                self._derived[key] = build()
-        return self._derived[key]
 
 
 @dataclass(frozen=True)
@@ -121,36 +122,8 @@ class Scoring:
     dropout_p: float = 0.0
     # Differs between steps, and is the same in a step's forward and backward.
     seed: int = 0
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
-
-
-class RunningSoftmax:
-    """The attention output over the keys seen so far, merged by log-sum-exp in at least fp32."""
-
-    def __init__(self, q: Tensor, value_size: int) -> None:
-        dtype = accumulation_dtype(q.dtype)
-        self.out = q.new_zeros((*q.shape[:2], value_size), dtype=dtype)  # [tokens, heads, value_size]
-        # The lowest finite value stands for "no key yet": -inf would give NaN when subtracted from itself.
-        self.lse = q.new_full(q.shape[:2], torch.finfo(dtype).min, dtype=dtype)  # [tokens, heads]
-
-    def merge(self, rows: slice | Tensor, out: Tensor, lse: Tensor) -> None:
-        """Add a block's result to ``rows``, a slice or distinct indices. A row that saw no key has ``lse == -inf``."""
-        seen = self.lse[rows]
-        merged = self.out[rows].lerp_(out.to(self.out.dtype), torch.sigmoid(lse - seen).unsqueeze(-1))
-        if isinstance(rows, Tensor):
-            self.out[rows] = merged
-        self.lse[rows] = torch.logaddexp(seen, lse)
-
-
-class Gradients(NamedTuple):
-    """Sums that a kernel adds to, in at least fp32, shaped like q, k and v."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
+    # What a fused operator's forward leaves for its backward to draw the same mask, by launch.
+    rng_states: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)
 
 
 class Kernel(Protocol):

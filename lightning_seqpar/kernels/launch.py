@@ -1,19 +1,15 @@
 """Packing a step's blocks into few calls of a variable-length attention operator."""
 
-import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_seqpar.kernels.interface import Block
-from lightning_seqpar.layout.layout import ranges, to_device
+from lightning_seqpar.kernels.runs import Runs
+from lightning_seqpar.layout.derived import Memoized
 
 # Below this many tokens, padding and repeated keys cost less than another launch.
 _NEGLIGIBLE_TOKENS = 2**14
@@ -52,44 +48,7 @@ class Limits(NamedTuple):
     pads_queries: bool = False
 
 
-class Runs:
-    """Runs of tokens, laid end to end."""
-
-    def __init__(self, runs: Sequence[slice], device: torch.device) -> None:
-        self.device = device
-        self.lengths = [run.stop - run.start for run in runs]
-        self.ends = list(accumulate(self.lengths))
-        self.longest = max(self.lengths)
-        self.index: slice | Tensor = slice(runs[0].start, runs[-1].stop)
-        if any(first.stop != second.start for first, second in pairwise(runs)):
-            self.index = self._upload(ranges(np.array([run.start for run in runs]), np.array(self.lengths)))
-
-    @functools.cached_property
-    def offsets(self) -> Tensor:
-        """Where each run starts, then the total: int32, on the device."""
-        return self._upload(np.array([0, *self.ends], dtype=np.int32))
-
-    @functools.cached_property
-    def cells(self) -> tuple[Tensor, Tensor]:
-        """Each token's run, and its place in that run."""
-        lengths = np.array(self.lengths)
-        run, place = np.repeat(np.arange(len(lengths)), lengths), ranges(np.zeros_like(lengths), lengths)
-        return self._upload(run), self._upload(place)
-
-    def add(self, total: Tensor, values: Tensor) -> None:
-        """The adjoint of ``total[self.index]``."""
-        if isinstance(self.index, slice):
-            total[self.index].add_(values)
-        else:
-            total.index_add_(0, self.index, values.to(total.dtype))
-
-    def _upload(self, array: np.ndarray) -> Tensor:
-        # The result outlives this call, so selective checkpointing must not expect these operators to run again.
-        with _disable_current_modes(), torch.inference_mode(False):
-            return to_device(array, self.device)
-
-
-class Launch:
+class Launch(Memoized):
     """Blocks that one window describes and that share no query. They may share keys."""
 
     def __init__(self, blocks: Sequence[Block], device: torch.device) -> None:

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from lightning_seqpar.kernels.fused import FusedKernel
-from lightning_seqpar.kernels.interface import Block
+from lightning_seqpar.kernels.interface import Block, Scoring
 from lightning_seqpar.kernels.launch import CAUSAL, FULL, Launch, Limits
-from lightning_seqpar.kernels.portable import _cut as cut_into_tiles
 
 _MAX_HEADS, _MAX_HEAD_SIZE = 256, 768
 # Each softmax statistic is stored this many times over.
@@ -38,23 +37,24 @@ class NpuKernel(FusedKernel):
     limits = Limits(blocks=1000, tokens=1_000_000)
     alignment = 1
 
-    def device_refusal(self, q: Tensor, size: int, value_size: int) -> str | None:
+    def device_refusal(self, q: Tensor, size: int, value_size: int, scoring: Scoring) -> str | None:
         if q.shape[1] > _MAX_HEADS:
             return f"more than {_MAX_HEADS} query heads"
         return f"a head size above {_MAX_HEAD_SIZE}" if size > _MAX_HEAD_SIZE else None
 
     def cut(self, block: Block) -> Iterator[Block]:
-        return cut_into_tiles(block, self.limits.tokens)
+        return block.tiles(self.limits.tokens)
 
-    def attend(self, launch: Launch, scale: float, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        out, top, total, *_ = require_torch_npu().npu_fusion_attention(
-            *_operands(launch, q, k, v), scale=scale, **_options(launch, q)
+    def attend(self, launch: Launch, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        out, top, total, _, seed, offset, numels = require_torch_npu().npu_fusion_attention(
+            *_operands(launch, q, k, v), scale=scoring.scale, keep_prob=1 - scoring.dropout_p, **_options(launch, q)
         )
+        scoring.rng_states[launch] = {"seed": seed, "offset": offset, "numels": numels}
         lse = top[..., 0] + total[..., 0].log()
         return (out[0], lse[0].T) if _is_dense(launch) else (out, lse)
 
     def differentiate(
-        self, launch: Launch, scale: float, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor
+        self, launch: Launch, scoring: Scoring, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor
     ) -> Sequence[Tensor]:
         lse = lse.T[None] if _is_dense(launch) else lse
         # Weights are exp(score - max) / sum, so the merged log-sum-exp serves as the max when the sum is 1.
@@ -65,7 +65,9 @@ class NpuKernel(FusedKernel):
             softmax_max=top,
             softmax_sum=torch.ones_like(top),
             attention_in=out,
-            scale_value=scale,
+            scale_value=scoring.scale,
+            keep_prob=1 - scoring.dropout_p,
+            **scoring.rng_states[launch] if scoring.dropout_p else {},
             **_options(launch, q),
         )
         # Releases differ in what follows the first three results.

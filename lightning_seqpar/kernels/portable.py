@@ -1,13 +1,15 @@
 """A tiled kernel in plain torch: every device, every variant, one tile of scores at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 
 import torch
 from einops import rearrange
 from torch import Tensor
 
-from lightning_seqpar.kernels.interface import Block, Blocks, Gradients, RunningSoftmax, Scoring, accumulation_dtype
+from lightning_seqpar.kernels.interface import Block, Blocks, Scoring
+from lightning_seqpar.kernels.matmul import wide_matmul
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax, accumulation_dtype
 
 
 class PortableKernel:
@@ -20,18 +22,18 @@ class PortableKernel:
         return None
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, blocks: Blocks, scoring: Scoring, into: RunningSoftmax) -> None:
-        dropout = _Dropout(scoring, q.device)
+        dropout = self.dropout(scoring, q.device) if scoring.dropout_p else None
         for tile in self._tiles(blocks, q):
-            queries, keys, values = _by_kv_head(k.shape[1], q[tile.queries], k[tile.keys], v[tile.keys])
+            queries, keys, values = _operands(k.shape[1], q[tile.queries], k[tile.keys], v[tile.keys])
             scores = _hide(_scores(queries, keys, scoring), tile, scoring)
             top = scores.amax(-1, keepdim=True).clamp_(min=torch.finfo(scores.dtype).min)
             weights = scores.sub_(top).exp_()
             total = weights.sum(-1, keepdim=True)
-            if scoring.dropout_p:
-                weights *= dropout.draw(weights)
+            if dropout is not None:
+                weights *= dropout(tile, weights)
             # The top score adds 1 to the total, so the clamp only touches rows that see no key.
-            out = (weights @ values).div_(total.clamp(min=1))
-            into.merge(tile.queries, _by_token(out, tile), _by_token(top + total.log(), tile)[..., 0])
+            out = wide_matmul(weights.to(values.dtype), values).div_(total.clamp(min=1))
+            into.merge_tile(tile.queries, _by_token(out, tile), _by_token(top + total.log(), tile)[..., 0])
 
     def backward(
         self,
@@ -45,45 +47,50 @@ class PortableKernel:
         dout: Tensor,
         into: Gradients,
     ) -> None:
-        dropout = _Dropout(scoring, q.device)
+        dropout = self.dropout(scoring, q.device) if scoring.dropout_p else None
+        dq, dk, dv = (each.total() for each in into)
         for tile in self._tiles(blocks, q):
             rows = tile.queries
-            queries, keys, values, upstream, output, row_lse = _by_kv_head(
+            queries, keys, values, upstream, output, row_lse = _operands(
                 k.shape[1], q[rows], k[tile.keys], v[tile.keys], dout[rows], out[rows], lse[rows, :, None]
             )
             scores = _scores(queries, keys, scoring)
             cap_slope = 1 - (scores / scoring.softcap).square_() if scoring.softcap else None
             weights = kept = _hide(scores, tile, scoring).sub_(row_lse).exp_()
-            dweights = upstream @ values.mT
-            if scoring.dropout_p:
-                keep = dropout.draw(weights)
+            dweights = wide_matmul(upstream, values.mT)
+            if dropout is not None:
+                keep = dropout(tile, weights)
                 dweights *= keep
                 kept = keep.mul_(weights)
-            dscores = dweights.sub_((upstream * output).sum(-1, keepdim=True)).mul_(weights)
-            if cap_slope is not None:
-                dscores *= cap_slope
-            into.q[rows].add_(_by_token(dscores @ keys, tile), alpha=scoring.scale)
-            into.k[tile.keys].add_((dscores.mT @ queries).transpose(0, 1), alpha=scoring.scale)
-            into.v[tile.keys].add_((kept.mT @ upstream).transpose(0, 1))
+            dscores = dweights.sub_((upstream.to(weights.dtype) * output).sum(-1, keepdim=True)).mul_(weights)
+            dscores = (dscores if cap_slope is None else dscores.mul_(cap_slope)).to(keys.dtype)
+            dq[rows].add_(_by_token(wide_matmul(dscores, keys), tile), alpha=scoring.scale)
+            dk[tile.keys].add_(wide_matmul(dscores.mT, queries).transpose(0, 1), alpha=scoring.scale)
+            dv[tile.keys].add_(wide_matmul(kept.to(values.dtype).mT, upstream).transpose(0, 1))
+
+    def dropout(self, scoring: Scoring, device: torch.device) -> Callable[[Block, Tensor], Tensor]:
+        """Gives the factors for a tile's weights. Backward gets forward's by visiting the tiles in the same order."""
+        p, generator = scoring.dropout_p, torch.Generator(device).manual_seed(scoring.seed)
+
+        def draw(tile: Block, weights: Tensor) -> Tensor:
+            keep = torch.empty_like(weights).uniform_(generator=generator).ge_(p)
+            return keep.div_(1 - p) if p < 1 else keep
+
+        return draw
 
     def _tiles(self, blocks: Blocks, q: Tensor) -> list[Block]:
         # A CPU wants the scores in its cache; an accelerator wants few launches.
         size = self.tile or (256 if q.device.type == "cpu" else 1024)
-        return blocks.derived((self.name, size), lambda: [tile for block in blocks for tile in _cut(block, size)])
+        return blocks.derived((self.name, size), lambda: [tile for block in blocks for tile in block.tiles(size)])
 
 
-def _cut(block: Block, size: int) -> Iterator[Block]:
-    for q_from in range(0, block.q_length, size):
-        strip = block.part(q_from, q_from + size, 0, block.k_length)
-        assert strip is not None
-        for k_from in range(0, strip.k_length, size):
-            if tile := strip.part(0, size, k_from, k_from + size):
-                yield tile
+def _operands(kv_heads: int, *tensors: Tensor) -> list[Tensor]:
+    """Stack the query heads that share a K/V head along the tokens, so that K and V are never repeated.
 
-
-def _by_kv_head(kv_heads: int, *tensors: Tensor) -> list[Tensor]:
-    """Stack the query heads that share a K/V head along the tokens, so that K and V are never repeated."""
-    return [rearrange(x.to(accumulation_dtype(x.dtype)), "t (h g) d -> h (g t) d", h=kv_heads) for x in tensors]
+    An accelerator multiplies 16-bit matrices many times faster than fp32 ones, and a CPU does not.
+    """
+    widened = (x.to(accumulation_dtype(x.dtype)) if x.is_cpu else x for x in tensors)
+    return [rearrange(x, "t (h g) d -> h (g t) d", h=kv_heads) for x in widened]
 
 
 def _by_token(x: Tensor, tile: Block) -> Tensor:
@@ -91,7 +98,9 @@ def _by_token(x: Tensor, tile: Block) -> Tensor:
 
 
 def _scores(queries: Tensor, keys: Tensor, scoring: Scoring) -> Tensor:
-    scores = (queries * (scoring.scale / (scoring.softcap or 1.0))) @ keys.mT
+    factor = scoring.scale / (scoring.softcap or 1.0)
+    # Scaling the queries is less work, but would round 16-bit ones again.
+    scores = (queries * factor) @ keys.mT if queries.itemsize > 2 else wide_matmul(queries, keys.mT).mul_(factor)
     return scores.tanh_().mul_(scoring.softcap) if scoring.softcap else scores
 
 
@@ -102,15 +111,3 @@ def _hide(scores: Tensor, tile: Block, scoring: Scoring) -> Tensor:
     if tile.lower is not None or tile.upper is not None:
         by_head.masked_fill_(tile.hidden(scores.device), -math.inf)
     return scores
-
-
-class _Dropout:
-    """Draws tile after tile from a private generator, so backward gets forward's masks by visiting in its order."""
-
-    def __init__(self, scoring: Scoring, device: torch.device) -> None:
-        self.p = scoring.dropout_p
-        self.generator = torch.Generator(device).manual_seed(scoring.seed) if self.p else None
-
-    def draw(self, like: Tensor) -> Tensor:
-        keep = torch.empty_like(like).uniform_(generator=self.generator).ge_(self.p)
-        return keep.div_(1 - self.p) if self.p < 1 else keep

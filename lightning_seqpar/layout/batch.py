@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lightning_seqpar.layout.documents import Documents
-from lightning_seqpar.layout.layout import to_device
+from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import Path, leaves
 
 IGNORE_INDEX = -100
@@ -55,17 +55,26 @@ class Sequences:
     known: dict[str, Any]
     # Whether the container has named fields, to which more can be added.
     is_named: bool
+    host: HostCopies
+
+    @cached_property
+    def on_host(self) -> dict[str, Any]:
+        """The fields that describe documents and targets."""
+        known = {name: x for name, x in self.known.items() if name not in _ANCHORS}
+        # A full mask is large, and nothing on the host reads its values.
+        small = [name for name, x in known.items() if isinstance(x, Tensor) and (x.ndim < 3 or name == "position_ids")]
+        return known | dict(zip(small, self.host.read_all([known[name] for name in small]), strict=True))
 
     @cached_property
     def documents(self) -> Documents:
-        mask = self.known.get("attention_mask")
+        mask = self.on_host.get("attention_mask")
         if mask is not None and mask.ndim > 2:
             # A full mask says all there is to say, as it does in transformers.
             return Documents.read(self.shape)
-        offsets = [torch.as_tensor(self.known[name]) for name in CUMULATIVE_LENGTHS if name in self.known]
+        offsets = [torch.as_tensor(self.on_host[name]) for name in CUMULATIVE_LENGTHS if name in self.on_host]
         if any(not torch.equal(other.flatten(), offsets[0].flatten()) for other in offsets[1:]):
             raise ValueError("The batch's cumulative lengths differ between queries and keys, which is not supported.")
-        return Documents.read(self.shape, mask, self.known.get("position_ids"), offsets[0] if offsets else None)
+        return Documents.read(self.shape, mask, self.on_host.get("position_ids"), offsets[0] if offsets else None)
 
     @property
     def labels(self) -> Tensor | None:
@@ -74,33 +83,32 @@ class Sequences:
         per_token = labels is not None and self.paths["labels"] in self.fields and labels.shape == self.shape
         return labels if per_token and labels is not None and not labels.is_floating_point() else None
 
-    def next_token_targets(self, labels: Tensor) -> Tensor:
-        mask = self.known.get("attention_mask")
+    def refuse_targets_on_padding(self, labels: Tensor) -> None:
+        mask = self.on_host.get("attention_mask")
         if mask is not None and mask.shape == labels.shape and bool((labels[mask == 0] != IGNORE_INDEX).any()):
             raise ValueError(
                 "`labels` has targets where `attention_mask` is 0, and padding cannot be trained on. "
                 "Set them to -100: `labels = labels.masked_fill(attention_mask == 0, -100)`."
             )
-        return self.documents.shift(labels, IGNORE_INDEX)
 
     def target_masks(self) -> list[Tensor]:
-        """``[rows, length]`` masks of the tokens that a loss may plausibly count, likeliest first."""
-        real, labels = to_device(self.documents.real, self.device), self.labels
+        """``[rows, length]`` host masks of the tokens that a loss may plausibly count, likeliest first."""
+        real, labels = torch.from_numpy(self.documents.real), None if self.labels is None else self.on_host["labels"]
         masks = []
         if "shift_labels" in self.known:
-            masks.append(self.known["shift_labels"] != IGNORE_INDEX)
+            masks.append(self.on_host["shift_labels"] != IGNORE_INDEX)
         if labels is not None:
             masks += [self.documents.shift(labels != IGNORE_INDEX, False), labels != IGNORE_INDEX]
         # Fields that a step multiplies its loss by.
         named = [path for name, path in self.paths.items() if name in _LOSS_MASKS]
         for path, (x, field) in self.fields.items():
             if x.shape == self.shape and (path in named or field.shift):
-                chosen = x != field.fill
+                chosen = self.host.read(x) != field.fill
                 masks += [self.documents.shift(chosen, False), chosen]
         return [mask & real for mask in [*masks, self.documents.shift(real, False), real]]
 
 
-def find_sequences(batch: Any, spec: BatchSpec) -> list[Sequences]:
+def find_sequences(batch: Any, spec: BatchSpec, host: HostCopies | None = None) -> list[Sequences]:
     """The sets of per-token fields in a batch. There are none in a batch of strings."""
     if spec == "manual":
         return []
@@ -117,8 +125,9 @@ def find_sequences(batch: Any, spec: BatchSpec) -> list[Sequences]:
             members[owner].append(path)
         elif declared.get(path) is not None:
             raise ValueError(f"The batch has several sets of sequences, and {_show(path)} is beside none of them.")
+    host = host or HostCopies()
     return [
-        _sequences(anchor, prefix, {path: found[path] for path in members[anchor]}, declared, spec == "auto")
+        _sequences(anchor, prefix, {path: found[path] for path in members[anchor]}, declared, spec == "auto", host)
         for anchor, prefix in anchors.items()
     ]
 
@@ -172,13 +181,18 @@ def rows_and_length(x: Tensor, dim: int) -> tuple[int, int]:
 
 
 def _sequences(
-    anchor: Path, prefix: str, members: dict[Path, Any], declared: dict[Path, Field | None], is_auto: bool
+    anchor: Path,
+    prefix: str,
+    members: dict[Path, Any],
+    declared: dict[Path, Field | None],
+    is_auto: bool,
+    host: HostCopies,
 ) -> Sequences:
     shape = rows_and_length(members[anchor], (declared.get(anchor) or Field()).dim)
     if 0 in shape:
         raise ValueError(f"The batch is empty: {_show(anchor)} has shape {tuple(members[anchor].shape)}.")
     is_named = bool(anchor) and not isinstance(anchor[-1], int)
-    sequences = Sequences(anchor[:-1], prefix, shape, members[anchor].device, {}, {}, {}, is_named)
+    sequences = Sequences(anchor[:-1], prefix, shape, members[anchor].device, {}, {}, {}, is_named, host)
     for path, leaf in members.items():
         name = str(path[-1]).removeprefix(prefix) if path else ""
         fits = isinstance(leaf, Tensor) and leaf.shape[:2] == shape

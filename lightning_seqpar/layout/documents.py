@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.layout.layout import Layout, to_device
+from lightning_seqpar.layout.host import to_device
+from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.plan import plan_layout
 
 
@@ -68,8 +69,9 @@ class Documents:
 
     def shift(self, x: Tensor, fill: float, dim: int = 1) -> Tensor:
         """Give each token the next one's value, and ``fill`` where the next is not in its document."""
-        last = to_device(np.roll(self.begins | ~self.real, -1, axis=1) | ~self.real, x.device)
-        last[:, -1] = True
+        is_last = np.roll(self.begins | ~self.real, -1, axis=1) | ~self.real
+        is_last[:, -1] = True
+        last = to_device(is_last, x.device)
         axes = (int(dim == 0), dim)
         by_row = x.movedim(axes, (0, 1)).roll(-1, 1)
         return by_row.masked_fill(last.view(*last.shape, *[1] * (x.ndim - 2)), fill).movedim((0, 1), axes)

@@ -1,14 +1,14 @@
 """The layout: which spans of which document each rank holds."""
 
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Final, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-T = TypeVar("T")
+from lightning_seqpar.layout.derived import Memoized
+from lightning_seqpar.layout.host import to_device
 
 
 class Pieces(NamedTuple):
@@ -35,11 +35,6 @@ def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.repeat(starts - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def to_device(indices: np.ndarray, device: torch.device | str) -> Tensor:
-    # A blocking copy would make the host wait for the device's queued work.
-    return torch.from_numpy(indices).to(device, non_blocking=True)
-
-
 def cut_spans(pieces: Pieces, run_places: np.ndarray, run_ranks: np.ndarray, size: int) -> Spans:
     """Cut runs, given by their ascending starts and their ranks, at the pieces' edges."""
     total = int(pieces.length.sum())
@@ -54,23 +49,25 @@ def cut_spans(pieces: Pieces, run_places: np.ndarray, run_ranks: np.ndarray, siz
     return Spans(rank[order], slot, place[order], length, piece[order])
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Layout:
+# Not a dataclass: FSDP's mixed precision copies those among a block's arguments, and a layout is known by identity.
+class Layout(Memoized):
     """How a ``[rows, length]`` batch is split over ``size`` ranks. Made by :func:`plan_layout`.
 
     Every rank's shard is ``[local_rows, local_length]``, with its tokens in their original order. ``local_rows`` is
     ``rows``, or 1 when padding was removed.
     """
 
-    kind: str
-    size: int
-    rows: int
-    length: int
-    local_rows: int
-    local_length: int
-    pieces: Pieces
-    spans: Spans
-    _derived: dict[Hashable, Any] = field(default_factory=dict, init=False)
+    def __init__(
+        self, kind: str, size: int, shape: tuple[int, int], local_shape: tuple[int, int], pieces: Pieces, spans: Spans
+    ) -> None:
+        self.kind: Final = kind
+        self.size: Final = size
+        self.rows: Final = shape[0]
+        self.length: Final = shape[1]
+        self.local_rows: Final = local_shape[0]
+        self.local_length: Final = local_shape[1]
+        self.pieces: Final = pieces
+        self.spans: Final = spans
 
     def __repr__(self) -> str:
         return (
@@ -94,13 +91,6 @@ class Layout:
     @property
     def _keeps_shape(self) -> bool:
         return self.local_shape == (self.rows, self.length)
-
-    def derived(self, key: Hashable, build: Callable[[], T]) -> T:
-        """Compute something from this layout once; it lives as long as the layout."""
-        if key not in self._derived:
-            with torch.inference_mode(False):
-                self._derived[key] = build()
-        return self._derived[key]
 
     def spans_of(self, rank: int) -> Spans:
         if not 0 <= rank < self.size:
@@ -158,7 +148,7 @@ class Layout:
             # Added slots, at -1, land in a spare last entry.
             slot_of = tokens.new_full((self.rows * self.length + 1,), -1)
             slot_of[tokens] = torch.arange(len(tokens), device="cpu")
-            return slot_of[:-1].to(device)
+            return to_device(slot_of[:-1], device)
 
         whole = _take(torch.cat(flats), self.derived(("slots", device), slots), fill)
         return restores[0](whole, (self.rows, self.length))
@@ -169,7 +159,8 @@ class Layout:
         def build() -> Layout:
             order, size = np.argsort(self.spans.place), self.size // factor
             spans = cut_spans(self.pieces, self.spans.place[order], self.spans.rank[order] // factor, size)
-            return replace(self, size=size, local_length=self.local_length * factor, spans=spans)
+            local_shape = self.local_rows, self.local_length * factor
+            return Layout(self.kind, size, (self.rows, self.length), local_shape, self.pieces, spans)
 
         return self if factor == 1 else self.derived(("merged", factor), build)
 
@@ -190,7 +181,7 @@ class Layout:
             )
             order = np.argsort(self.spans.place)
             spans = cut_spans(pieces, self.spans.place[order], self.spans.rank[order], self.size)
-            return replace(self, pieces=pieces, spans=spans)
+            return Layout(self.kind, self.size, (self.rows, self.length), self.local_shape, pieces, spans)
 
         return self.derived(("chunked", chunk), build)
 

@@ -90,7 +90,7 @@ def plan_layout(
     lengths, tokens, is_document = np.concatenate(tables, axis=1)
     pieces = Pieces(np.cumsum(lengths) - lengths, lengths, tokens, np.where(is_document, is_document.cumsum() - 1, -1))
     spans = cut_spans(pieces, np.concatenate(places), np.concatenate(ranks), size)
-    return Layout(kind, size, len(doc_lengths), length, len(rows), local_length, pieces, spans)
+    return Layout(kind, size, (len(doc_lengths), length), (len(rows), local_length), pieces, spans)
 
 
 def _padded_rows(

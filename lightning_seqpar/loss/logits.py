@@ -9,7 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from lightning_seqpar.loss.chunked import Head, LossOptions, TokenScores, check_targets, score_logits, score_tokens
+from lightning_seqpar.loss.chunked import score_logits, score_tokens
+from lightning_seqpar.loss.counted import Counted
+from lightning_seqpar.loss.head import Head, LossOptions, TokenScores
 
 
 @dataclass
@@ -20,7 +22,7 @@ class _Recipe:
     # While the model's own forward runs: what to call when it hands these logits to torch's cross-entropy.
     on_cross_entropy: list[Callable[..., Tensor]]
     value: Tensor | None = None
-    scored: tuple[Tensor, TokenScores] | None = None
+    scored: tuple[Counted, TokenScores] | None = None
 
 
 class LazyLogits(Tensor):
@@ -129,29 +131,29 @@ class _Unread(torch.autograd.Function):
         raise RuntimeError("Logits that were never computed went into a custom function. Pass `logits.clone()`.")
 
 
-def score(
-    logits: Tensor, targets: Tensor, counted: Tensor, weights: Tensor | None, options: LossOptions
-) -> TokenScores:
+def score(logits: Tensor, counted: Counted, weights: Tensor | None, options: LossOptions) -> TokenScores:
     """Score any logits: in chunks while they are lazy, and otherwise as they are."""
-    if logits.shape[:-1].numel() != targets.numel():
-        raise ValueError(f"Logits of shape {tuple(logits.shape)} do not fit targets of shape {tuple(targets.shape)}.")
+    shape = counted.mask.shape
+    if logits.shape[:-1].numel() != shape.numel():
+        raise ValueError(f"Logits of shape {tuple(logits.shape)} do not fit targets of shape {tuple(shape)}.")
     if isinstance(logits, LazyLogits) and logits._recipe.value is None:
         recipe = logits._recipe
-        hidden = recipe.hidden.reshape(*targets.shape, recipe.hidden.shape[-1])
-        scores = score_tokens(hidden, recipe.head, targets, counted, weights, options)
-        recipe.scored = targets.where(counted, -1), scores._replace(loss=scores.loss.detach())
+        hidden = recipe.hidden.reshape(*shape, recipe.hidden.shape[-1])
+        scores = score_tokens(hidden, recipe.head, counted, weights, options)
+        recipe.scored = counted, scores._replace(loss=scores.loss.detach())
         return scores
-    check_targets(targets[counted], logits.shape[-1])
-    flat = score_logits(logits.flatten(0, -2), targets.where(counted, 0).flatten().long(), options)
-    loss, *statistics = (values.view(targets.shape).masked_fill(~counted, 0) for values in flat)
-    return TokenScores(loss if weights is None else (loss * weights).sum(), *statistics)
+    # Selecting the counted rows first would copy the logits.
+    targets = counted.spread(counted.classes(logits.shape[-1])).flatten()
+    loss, *statistics = map(counted.select, score_logits(logits.flatten(0, -2), targets, options))
+    loss = counted.spread(loss) if weights is None else (loss * weights).sum()
+    return TokenScores(loss, *map(counted.spread, statistics))
 
 
-def statistics(logits: Tensor, targets: Tensor, counted: Tensor) -> TokenScores:
+def statistics(logits: Tensor, counted: Counted) -> TokenScores:
     """Scores without a gradient. Those that the loss has computed already cost nothing."""
     if isinstance(logits, LazyLogits) and logits._recipe.value is None and logits._recipe.scored is not None:
-        scored_targets, scores = logits._recipe.scored
-        if torch.equal(scored_targets, targets.where(counted, -1)):
+        earlier, scores = logits._recipe.scored
+        if earlier.is_same(counted):
             return scores
     with torch.no_grad():
-        return score(logits, targets, counted, None, LossOptions())
+        return score(logits, counted, None, LossOptions())

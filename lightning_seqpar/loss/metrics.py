@@ -9,6 +9,7 @@ from torchmetrics import Metric
 from lightning_seqpar.attention.scope import active_scope
 from lightning_seqpar.distributed.collectives import raw_all_reduce
 from lightning_seqpar.layout.batch import IGNORE_INDEX
+from lightning_seqpar.loss.counted import Counted
 from lightning_seqpar.loss.logits import statistics
 
 
@@ -27,9 +28,13 @@ class TokenMetric(Metric):
         self.add_state("count", torch.zeros((), dtype=torch.int64), dist_reduce_fx="sum")
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
-        counted = targets != self.ignore_index
-        scores = statistics(logits, targets, counted)
-        self._latest = self._values(scores.negative_log_prob, scores.correct).sum(dtype=torch.float32), counted.sum()
+        scope = active_scope()
+        # Other targets are not gathered, since one rank alone may update a metric.
+        shard = next((each for each in scope.step.shards if each.is_field(targets)), None) if scope else None
+        counted = Counted.of(targets, self.ignore_index, shard, logits.device)
+        scores = statistics(logits, counted)
+        total = self._values(scores.negative_log_prob, scores.correct).sum(dtype=torch.float32)
+        self._latest = total, len(counted.targets)
         self.total = self.total + self._latest[0]
         self.count = self.count + self._latest[1]
 
@@ -40,7 +45,8 @@ class TokenMetric(Metric):
         if scope is not None and not scope.is_whole:
             # Data ranks may have different numbers of evaluation batches.
             group = scope.step.mesh.context if scope.step.loss_scale is None else scope.step.mesh.data_context
-        total, count = raw_all_reduce(torch.stack([self._latest[0], self._latest[1].float()]), group)
+        total, own_count = self._latest
+        total, count = raw_all_reduce(torch.stack([total, torch.full_like(total, own_count)]), group)
         self._forward_cache = self._finish(total / count.clamp(min=1))
         return self._forward_cache
 

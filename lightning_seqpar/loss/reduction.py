@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,8 +11,11 @@ from lightning_seqpar.attention.scope import active_scope
 from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.distributed.collectives import Group, all_reduce, group_rank, raw_all_reduce
 from lightning_seqpar.layout.batch import IGNORE_INDEX
+from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.loss.chunked import Head, LossOptions, score_tokens
+from lightning_seqpar.loss.chunked import score_tokens
+from lightning_seqpar.loss.counted import Counted
+from lightning_seqpar.loss.head import Head, LossOptions
 
 MEANS = ("token", "batch", "sample")
 
@@ -26,15 +30,16 @@ class Reduction:
     # Whether a training step may scale the mean for its accumulation window.
     follows_step: bool = True
 
-    def __call__(self, counted: Tensor, weighted_sum: Callable[[Tensor], Tensor]) -> Tensor:
-        """Reduce a loss, given which tokens count and a function that sums it under per-token weights."""
+    def __call__(self, counted: Counted, weighted_sum: Callable[[Tensor], Tensor]) -> Tensor:
+        """Reduce a loss, given a function that sums it under a weight for each counted token."""
+        samples, sizes = self._samples(counted)
         if self.kind == "sample":
-            weights, count = self._sample_weights(counted)
+            weights, count = to_device(1 / sizes[samples].astype(np.float32), counted.device), np.count_nonzero(sizes)
         else:
-            weights, count = counted.float(), raw_all_reduce(counted.sum(), self.group)
+            weights, count = torch.ones(len(samples), dtype=torch.float32, device=counted.device), sizes.sum()
         scope = active_scope()
         if self.num_items is not None:
-            scale: Tensor | float = 1 / torch.as_tensor(self.num_items, device=counted.device).clamp(min=1e-30)
+            scale: Tensor | float = 1 / torch.as_tensor(self.num_items).clamp(min=1e-30).reshape(())
         elif self.kind == "sum":
             scale = 1.0
         elif self.follows_step and scope is not None and scope.step.loss_scale is not None:
@@ -43,20 +48,27 @@ class Reduction:
             scale = 1 / max(int(count), 1)
         return all_reduce(weighted_sum(weights), self.group) * scale
 
-    def _sample_weights(self, counted: Tensor) -> tuple[Tensor, Tensor]:
-        if self.layout is not None:
-            samples = self.layout.documents(group_rank(self.group), counted.device).clamp(min=0).view_as(counted)
-            size = max(self.layout.document_count, 1)
+    def _samples(self, counted: Counted) -> tuple[np.ndarray, np.ndarray]:
+        """The sample of each counted token here, and how many counted tokens each sample has over all ranks."""
+        mask = counted.mask.numpy()
+        if self.kind != "sample":
+            samples, size = np.zeros(len(counted.targets), dtype=np.int64), 1
+        elif self.layout is not None:
+            documents = self.layout.documents(group_rank(self.group)).numpy().reshape(mask.shape)
+            samples, size = documents[mask].clip(min=0), max(self.layout.document_count, 1)
         else:
-            size = len(counted) if counted.ndim > 1 else 1
-            samples = torch.arange(size, device=counted.device).repeat_interleave(counted.numel() // size)
-        counts = counted.new_zeros(size, dtype=torch.int64).index_add_(0, samples.flatten(), counted.flatten().long())
-        counts = raw_all_reduce(counts, self.group)
-        return counted / counts.clamp(min=1)[samples].view_as(counted), counts.count_nonzero()
+            size = len(mask) if mask.ndim > 1 else 1
+            samples = mask.reshape(size, -1).nonzero()[0]
+        if (everywhere := counted.all_documents) is not None:
+            return samples, np.bincount(everywhere, minlength=size)
+        sizes = np.bincount(samples, minlength=size)
+        if self.group is not None:
+            sizes = raw_all_reduce(to_device(sizes, counted.device), self.group).cpu().numpy()
+        return samples, sizes
 
-    def mean(self, values: Tensor, counted: Tensor) -> Tensor:
-        # `where`, not a product: a token that does not count may hold NaN.
-        return self(counted, lambda weights: (values.where(counted, 0) * weights).sum())
+    def mean(self, values: Tensor, counted: Counted) -> Tensor:
+        # A selection, not a product with zero: a token that does not count may hold NaN.
+        return self(counted, lambda weights: (counted.select(values.flatten()) * weights).sum())
 
 
 @dataclass(frozen=True)
@@ -100,7 +112,7 @@ def chunked_cross_entropy(
     Args:
         hidden: ``[..., size]`` hidden states.
         weight: The ``[vocabulary, size]`` head.
-        targets: ``[...]`` classes, already shifted.
+        targets: ``[...]`` classes, already shifted. Left on the host, they save it a wait for the device.
         bias: The head's bias.
         reduction: ``"batch"`` for the mean over targets; ``"sample"`` for the mean over samples of their means;
             ``"token"`` for a training step's share of the mean over its optimizer step, and otherwise as ``"batch"``;
@@ -123,10 +135,10 @@ def chunked_cross_entropy(
         raise ValueError(f"`reduction={reduction!r}` is unknown. Choose from {[*MEANS, 'sum', 'none']}.")
     head = Head(weight, bias, logit_scale, softcap, vocab_group)
     options = LossOptions(chunk_size, token_budget, label_smoothing, z_loss)
-    counted = targets != ignore_index
+    counted = Counted.of(targets, ignore_index, None, hidden.device)
 
     def loss(weights: Tensor | None) -> Tensor:
-        return score_tokens(hidden, head, targets, counted, weights, options).loss
+        return score_tokens(hidden, head, counted, weights, options).loss
 
     if reduction == "none":
         return loss(None)

@@ -6,14 +6,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-import torch
 from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
+from torch import Tensor
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import BatchSpec, find_sequences
+from lightning_seqpar.layout.host import HostCopies, to_device
 
 
 class _Peeked(Iterator):
@@ -83,13 +84,13 @@ def stateful_loaders(loop: Any) -> list[Any]:
     return [loader for loader in loaders if isinstance(loader, _Stateful)]
 
 
-def plausible_counts(batch: Any, spec: BatchSpec, reduction: str) -> list[int]:
+def plausible_counts(batch: Any, spec: BatchSpec, reduction: str, host: HostCopies) -> list[int]:
     """The numbers of targets, or of samples with targets, that a loss might find in this batch."""
     counts = []
-    for sequences in find_sequences(batch, {} if spec == "manual" else spec):
+    for sequences in find_sequences(batch, {} if spec == "manual" else spec, host):
         for mask in sequences.target_masks():
             if reduction == "sample":
-                counts.append(len(np.unique(sequences.documents.numbers[mask.cpu().numpy()])))
+                counts.append(len(np.unique(sequences.documents.numbers[mask.numpy()])))
             else:
                 counts.append(int(mask.sum()))
     return counts
@@ -105,13 +106,13 @@ class Window:
         left = int(min(-self.first % self.accumulation, trainer.num_training_batches - self.first))
         self.ahead = read_ahead.peek(left) if left > 0 else []
         # For each loss, by its reduction and its turn in the step: its count in each micro-batch, and the total.
-        self.losses: dict[tuple[str, int], tuple[list[int], int]] = {}
+        self.losses: dict[tuple[str, int], tuple[list[int], Tensor | int]] = {}
 
     @property
     def is_current(self) -> bool:
         return self.progress.ready <= self.first + len(self.ahead)
 
-    def loss_scale(self, count: int, reduction: str, batch: Any, call: int) -> float:
+    def loss_scale(self, count: int, reduction: str, batch: Any, call: int) -> Tensor | float:
         """The factor for the summed loss of this micro-batch's ``call``-th loss."""
         # Lightning divides by the accumulation count, and gradients are averaged over data ranks.
         if reduction == "batch":
@@ -119,11 +120,16 @@ class Window:
         index = self.progress.ready - self.first
         if index == 0:
             counts = [count, *self._counts_ahead(count, reduction, batch)]
-            total = raw_all_reduce(torch.tensor(sum(counts), device=self.device), self.mesh.data)
-            self.losses[reduction, call] = counts, int(total)
+            self.losses[reduction, call] = counts, self._total(sum(counts))
         if (reduction, call) not in self.losses or self.losses[reduction, call][0][index] != count:
             raise _miscounted(count, reduction, self.losses.get((reduction, call), ([0] * (index + 1),))[0][index])
-        return self.accumulation * self.mesh.data_size / max(self.losses[reduction, call][1], 1)
+        return self.accumulation * self.mesh.data_size / self.losses[reduction, call][1]
+
+    def _total(self, count: int) -> Tensor | int:
+        """At least 1. The sum over data ranks stays on the device, so that the host does not wait for it."""
+        if self.mesh.data is None:
+            return max(count, 1)
+        return raw_all_reduce(to_device(np.array([count]), self.device), self.mesh.data)[0].clamp(min=1)
 
     def _counts_ahead(self, count: int, reduction: str, batch: Any) -> list[int]:
         if not self.ahead:

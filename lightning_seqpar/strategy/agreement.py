@@ -3,11 +3,13 @@
 import zlib
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lightning_seqpar.distributed.collectives import Group, gather_objects, group_rank, raw_all_gather
 from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.layout.host import HostCopies, as_bytes, to_device
 from lightning_seqpar.layout.tree import leaves
 
 # A large floating-point tensor is compared by this many of its values.
@@ -25,35 +27,48 @@ class Status(NamedTuple):
     streams: int = 0
 
 
-def fingerprint(batch: Any, *, floats: bool = True) -> int:
+def fingerprint(batch: Any, host: HostCopies | None = None, *, floats: bool = True) -> int:
     """A checksum of the batch's tensors and strings. Without ``floats``, those count by shape alone."""
-    return zlib.crc32(repr(_describe(batch, floats)).encode())
+    return zlib.crc32(repr(_describe(batch, host or HostCopies(), floats)).encode())
 
 
-def _describe(batch: Any, floats: bool) -> dict[str, tuple[Any, int]]:
+def _describe(batch: Any, host: HostCopies, floats: bool) -> dict[str, tuple[Any, int]]:
     described: dict[str, tuple[Any, int]] = {}
+    compared: dict[str, Tensor] = {}
     for path, leaf in leaves(batch):
         name = ".".join(map(str, path))
         if isinstance(leaf, Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
-            values = leaf.detach().flatten()
-            if values.is_floating_point():
-                values = values[:: len(values) // _SAMPLES + 1] if floats else values[:0]
-            described[name] = tuple(leaf.shape), zlib.crc32(values.cpu().contiguous().view(torch.uint8).numpy().data)
+            described[name], values = (tuple(leaf.shape), 0), host.nearest(leaf)
+            if not values.is_floating_point():
+                compared[name] = values
+            elif floats:
+                step = values.numel() // _SAMPLES + 1
+                compared[name] = values if step == 1 else values.detach().flatten()[::step]
         elif isinstance(leaf, str) or (isinstance(leaf, list | tuple) and all(isinstance(x, str) for x in leaf)):
             described[name] = len(leaf), zlib.crc32(repr(leaf).encode())
+    for name, values in zip(compared, host.read_all(list(compared.values())), strict=True):
+        described[name] = described[name][0], zlib.crc32(as_bytes(values).numpy().data)
     return described
 
 
 def agree(
-    batch: Any, status: Status, mesh: Mesh, group: Group, device: torch.device, *, floats: bool = True
+    batch: Any,
+    status: Status,
+    mesh: Mesh,
+    group: Group,
+    device: torch.device,
+    host: HostCopies | None = None,
+    *,
+    floats: bool = True,
 ) -> list[Status]:
     """Check that peers hold one batch, and return every rank's status. ``group`` is the peers, or all ranks."""
-    own = torch.tensor([[fingerprint(batch, floats=floats), *status]], device=device)
-    rows = raw_all_gather(own, 0, group).tolist()
+    host = host or HostCopies()
+    own = np.array([[fingerprint(batch, host, floats=floats), *status]], dtype=np.int64)
+    rows = raw_all_gather(to_device(own, device), 0, group).tolist()
     peers = mesh.context_size * mesh.tensor_size
     odd = next((rank for rank, row in enumerate(rows) if row[0] != rows[rank - rank % peers][0]), None)
     if odd is not None:
-        described = gather_objects(_describe(batch, floats), group)
+        described = gather_objects(_describe(batch, host, floats), group)
         offset = mesh.data_rank * peers - group_rank(group) // peers * peers
         raise _different_batches(described[odd - odd % peers], described[odd], offset + odd - odd % peers, offset + odd)
     return [Status(*row[1:]) for row in rows]

@@ -17,7 +17,7 @@ def shard_batch(step: Step, batch: Any, spec: BatchSpec, *, adds_targets: bool =
     changes: dict[Any, Tensor] = {}
     attributes: dict[Any, dict[str, Any]] = {}
     layouts = {}
-    for sequences in find_sequences(batch, spec):
+    for sequences in find_sequences(batch, spec, step.host):
         shard = Shard(sequences.documents, step.settings, step.mesh.context, sequences.device, sequences)
         changes |= shard.take_fields(adds_targets=adds_targets)
         step.add(shard)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import nn
 
 from lightning_seqpar.adapters.plan import Split, apply_plan
@@ -16,8 +15,6 @@ from lightning_seqpar.attention.sdpa import Attention
 from lightning_seqpar.attention.shard import Settings
 from lightning_seqpar.attention.streams import DROPOUT_OVERRIDES
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.kernels.interface import Scoring
-from lightning_seqpar.kernels.select import KERNELS
 from lightning_seqpar.layout.batch import BatchSpec
 from lightning_seqpar.loss.reduction import LossSettings
 
@@ -35,7 +32,7 @@ class Installation:
     swapped: list[str]
     head_counts: tuple[int, int] | None
 
-    def describe(self, mesh: Mesh, device: torch.device, dtype: torch.dtype) -> str:
+    def describe(self, mesh: Mesh, kernels: set[str]) -> str:
         settings, size = self.settings, mesh.context_size
         attention = settings.attention
         if self.head_counts is not None or attention in ("ring", "ulysses"):
@@ -43,9 +40,7 @@ class Installation:
             ulysses = settings.ulysses_size_for(heads[0], heads[1], size)
             hybrid = f"hybrid (ulysses {ulysses} x ring {size // ulysses})"
             attention = "ring" if ulysses == 1 else "ulysses" if ulysses == size else hybrid
-        x = torch.empty(1, 1, 64, device=device, dtype=dtype)
-        usable = [name for name, kernel in KERNELS.items() if kernel.refusal(x, x, Scoring(1.0)) is None]
-        kernel = settings.kernel if settings.kernel != "auto" else "/".join(usable[:-1] or usable)
+        kernel = "/".join(sorted(kernels)) or "none"
         return (
             f"seqpar: data {mesh.data_size} x context {size} x tensor {mesh.tensor_size} | attention {attention} | "
             f"layout {settings.layout_kind} | kernel {kernel} | swapped {', '.join(self.swapped)}"

@@ -35,13 +35,11 @@ class GatheringLauncher(_MultiProcessingLauncher):
 
     @override
     def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
-        module, swaps = trainer.lightning_module, Swaps()
+        module = trainer.lightning_module
         state = gather_tensors(plain_state_dict(module)) if trainer.state.fn == "fit" else {}
-        swaps.set(module, "state_dict", lambda: state)
-        try:
+        with Swaps() as swaps:
+            swaps.set(module, "state_dict", lambda: state)
             return super()._collect_rank_zero_results(trainer, results)
-        finally:
-            swaps.undo()
 
     @override
     def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:

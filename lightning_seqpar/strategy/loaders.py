@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sa
 
 from lightning_seqpar.distributed.collectives import broadcast_object, group_rank
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.distributed.seeds import CPU, derive_seed
 from lightning_seqpar.rng import ambient_state, restoring_ambient, seed_ambient, set_ambient_state
+from lightning_seqpar.seeds import CPU, derive_seed
 
 
 class DataRankSampler(Sampler):

@@ -1,6 +1,7 @@
 """Mixed precision and clipping, where parameters are sharded or must stay precise."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,6 +13,29 @@ from torch.optim import Optimizer
 
 from lightning_seqpar.adapters.swaps import Swaps
 from lightning_seqpar.distributed.gradients import gradient_norm, local
+
+
+def autocast_dtype(plugin: Precision) -> torch.dtype | None:
+    return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(plugin.precision)
+
+
+@contextmanager
+def readable_matmul_precision() -> Iterator[None]:
+    """Lightning sets a GPU up with `get_float32_matmul_precision()`, which raises after `fp32_precision = "tf32"`."""
+    backends: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        torch.get_float32_matmul_precision()
+        changed = []
+    except RuntimeError:
+        # The older setter brings torch's two records of this setting into agreement.
+        torch.set_float32_matmul_precision("high" if before[0] == "tf32" else "highest")
+        changed = list(zip(backends, before, strict=True))
+    try:
+        yield
+    finally:
+        for backend, precision in changed:
+            backend.fp32_precision = precision
 
 
 def keep_rope_precise(convert: Callable, module: nn.Module) -> nn.Module:

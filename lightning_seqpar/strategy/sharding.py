@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -16,17 +17,47 @@ from lightning_seqpar.adapters.tensor_plan import TensorPlan, stacks, summed_slo
 from lightning_seqpar.distributed.collectives import broadcast_object
 from lightning_seqpar.distributed.gradients import local, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.strategy.installation import transformers_models
 
 
-def shard_parameters(module: Any, mesh: Mesh, device: torch.device, *, splits_sequence: bool, fsdp: bool) -> None:
-    """Give every rank its part of rank 0's weights, one block at a time. Other ranks may start on the meta device."""
+def shard_parameters(
+    module: Any, mesh: Mesh, device: torch.device, *, splits_sequence: bool, fsdp: bool, gathered: torch.dtype | None
+) -> None:
+    """Give every rank its part of rank 0's weights, one block at a time. Other ranks may start on the meta device.
+
+    ``gathered`` is the dtype that autocast will run in, and so the one that FSDP gathers matrices in.
+    """
     placer = _Placer(module, mesh, device, _tensor_plan(module, mesh, splits_sequence))
-    for unit, is_model in _fsdp_units(module) if fsdp else ():
+    units = _fsdp_units(module) if fsdp else []
+    for unit, is_model in units:
         placer.place(unit)
+        options = {} if gathered is None else _mixed_precision(unit, gathered)
         # A model's own parameters are needed again at once, by the loss and by backward.
-        fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_model)
+        fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_model, **options)
+        placer.forget_parameters()
     placer.place(module)
+    if gathered is not None:
+        _keep_embeddings_precise([unit for unit, _ in units])
+
+
+def _mixed_precision(unit: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+    """Round what autocast would round anyway, and nothing else: not a block's inputs, such as RoPE tables."""
+    return {
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        # Norms, biases and decay rates are small, and stay whole and precise on every rank.
+        "ignored_params": {parameter for parameter in unit.parameters() if parameter.ndim < 2},
+    }
+
+
+def _keep_embeddings_precise(units: list[nn.Module]) -> None:
+    """The residual stream and the RoPE tables take their dtype from the embeddings, which autocast leaves in fp32."""
+    for embedding in {each for unit in units for each in unit.modules() if isinstance(each, nn.Embedding)}:
+        embedding.register_forward_hook(partial(_cast_output, embedding.weight.dtype))
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: Any, output: Any) -> Any:
+    return map_tensors(output, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
 def _tensor_plan(module: Any, mesh: Mesh, splits_sequence: bool) -> TensorPlan | None:
@@ -107,6 +138,10 @@ class _Placer:
         for module in pending:
             if self.plan is not None and module in self.plan.torch_styles:
                 parallelize_module(module, self.mesh.tensor_mesh, self.plan.torch_styles[module])
+
+    def forget_parameters(self) -> None:
+        """Free the whole tensors of a unit that has been sharded. No other module shares its parameters."""
+        self.replaced = {key: pair for key, pair in self.replaced.items() if not isinstance(pair[0], nn.Parameter)}
 
     def _placed(self, x: Tensor, dim: Any) -> Tensor:
         dtype = self.dtypes[id(x)]

@@ -60,7 +60,7 @@ class StopSignals:
 
     def _save_and_stop_if_asked(self) -> None:
         trainer = self.trainer
-        own = torch.tensor(self.request, device=trainer.strategy.root_device)
+        own = torch.full((), self.request, device=trainer.strategy.root_device)
         request = int(raw_all_reduce(own, dist.group.WORLD, dist.ReduceOp.MAX))
         if not request:
             return

@@ -26,7 +26,7 @@ from lightning_seqpar.rng import restoring_ambient, share_ambient_state
 from lightning_seqpar.strategy import loaders
 from lightning_seqpar.strategy.launching import GatheringLauncher, JobGuard, ScriptLauncher
 from lightning_seqpar.strategy.options import check_options, check_ulysses_size
-from lightning_seqpar.strategy.precision import GroupsByMesh, adapt_to_shards
+from lightning_seqpar.strategy.precision import GroupsByMesh, adapt_to_shards, autocast_dtype, readable_matmul_precision
 from lightning_seqpar.strategy.saving import SavingStrategy
 from lightning_seqpar.strategy.sharding import GradientSync, shard_parameters
 from lightning_seqpar.strategy.signals import StopSignals
@@ -139,7 +139,7 @@ class SequenceParallelStrategy(SavingStrategy):
             previous.release()
         self._guard = JobGuard(self.launcher)
         # Lightning reseeds here, but not on one device, and the streams should run as they do there.
-        with restoring_ambient(self.root_device):
+        with restoring_ambient(self.root_device), readable_matmul_precision():
             super().setup_environment()
         module: Any = self.lightning_module
         self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self._timeout)
@@ -175,15 +175,16 @@ class SequenceParallelStrategy(SavingStrategy):
         """Split the layers now. Under `fsdp="manual"`, call this in `configure_model` before `fully_shard`."""
         module: Any = self.lightning_module
         wanted = self.mesh.tensor_mesh, self.tensor_sequence_parallel, self.fsdp
+        gathered = autocast_dtype(self.precision_plugin) if self.fsdp is True else None
         if "_seqpar_sharding" not in vars(module):
             self.precision_plugin.convert_module(module)
             shard = partial(shard_parameters, splits_sequence=self.tensor_sequence_parallel, fsdp=self.fsdp is True)
-            shard(module, self.mesh, self.root_device)
-            module._seqpar_sharding = wanted
-        elif module._seqpar_sharding != wanted:
+            shard(module, self.mesh, self.root_device, gathered=gathered)
+            module._seqpar_sharding = wanted, gathered
+        elif module._seqpar_sharding not in ((wanted, gathered), (wanted, None)):
             raise RuntimeError(
-                "This module's parameters are already sharded for another mesh. Save a checkpoint and load it into a "
-                "new module."
+                "This module's parameters are already sharded for another mesh or another mixed precision. Save a "
+                "checkpoint and load it into a new module."
             )
 
     @override

@@ -182,6 +182,7 @@ def _is_fsdp(x: Tensor) -> bool:
 
 
 def _has_low_precision(module: Any) -> bool:
-    if torch.get_float32_matmul_precision() != "highest":
+    backends: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    if any(backend.fp32_precision in ("tf32", "bf16") for backend in backends):
         return True
     return any(parameter.dtype in (torch.bfloat16, torch.float16) for parameter in module.parameters())

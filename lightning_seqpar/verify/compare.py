@@ -14,7 +14,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_seqpar.adapters.plan import plain_name
 from lightning_seqpar.attention.scope import Override, active_scope, in_backward
 from lightning_seqpar.attention.shard import Shard
-from lightning_seqpar.layout.layout import to_device
+from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import Path, leaves, rebuild
 
 _RANDOM: list[Callable] = [

@@ -3,10 +3,12 @@
 import contextlib
 import math
 
+import pytest
 import torch
 
-from lightning_seqpar.kernels.interface import Blocks, Gradients, RunningSoftmax, Scoring
+from lightning_seqpar.kernels.interface import Blocks, Scoring
 from lightning_seqpar.kernels.select import KERNELS, select_kernel
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
 from tests import npu_double, ranks
 from tests.kernels import cuda_double
 
@@ -16,6 +18,9 @@ BEST = {
     "cpu": torch.float64,
     "portable": torch.float32 if ranks.DEVICE_TYPE == "npu" else torch.float64,
     "flash": torch.float16,
+    "flash3": torch.float16,
+    "flash4": torch.float16,
+    "flex": torch.float32,
     "efficient": torch.float32,
     "cudnn": torch.float16,
     "npu": torch.float32,
@@ -31,9 +36,12 @@ def device_for(name):
     if name == "cpu":
         yield torch.device("cpu")
     elif name == "portable" or KERNELS[name].device_type == ranks.DEVICE_TYPE:
+        x = torch.empty(1, 1, 64, dtype=BEST[name], device=ranks.device())
+        if reason := KERNELS[name].refusal(x, x, Scoring(SCALE)):
+            pytest.skip(f"The kernel cannot handle {reason}.")
         yield ranks.device()
     else:
-        with (npu_double if name == "npu" else cuda_double).installed():
+        with npu_double.installed() if name == "npu" else cuda_double.installed(packages=("FA3", "FA4")):
             yield torch.device("cpu")
 
 
@@ -57,10 +65,10 @@ def run(kernel, device, steps, q, k, v, dout, scoring=None):
     merged = RunningSoftmax(q, v.shape[-1])
     for kernel, step in zip(kernels, steps, strict=True):
         kernel.forward(q, k, v, step, scoring, merged)
-    gradients = Gradients(*(torch.zeros(x.shape, dtype=merged.out.dtype, device=device) for x in (q, k, v)))
+    out, gradients = merged.result(), Gradients.like(q, k, v)
     for kernel, step in zip(kernels, steps, strict=True):
-        kernel.backward(q, k, v, step, scoring, merged.out.to(q.dtype), merged.lse, dout, gradients)
-    return merged.out, *gradients
+        kernel.backward(q, k, v, step, scoring, out, merged.lse, dout, gradients)
+    return out, *(gradient.result() for gradient in gradients)
 
 
 def pairs_of(q_start, q_length, k_start, k_length, lower, upper):

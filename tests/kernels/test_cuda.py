@@ -1,14 +1,18 @@
 """How the CUDA kernels call torch's operators, and which of them is chosen."""
 
 import inspect
+from unittest import mock
 
 import pytest
 import torch
+from torch.nn import attention
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lightning_seqpar.kernels.interface import Block, Blocks, RunningSoftmax, Scoring
+from lightning_seqpar.kernels import select
+from lightning_seqpar.kernels.interface import Block, Blocks, Scoring
 from lightning_seqpar.kernels.select import KERNELS, select_kernel
+from lightning_seqpar.kernels.sums import RunningSoftmax
 from tests.kernels import cuda_double
 from tests.kernels.cases import STEPS, documents
 from tests.kernels.harness import CUDA_KERNELS, inputs, run
@@ -88,7 +92,9 @@ def test_memory_stays_proportional_to_the_step():
 
 def chosen(step, dtype=torch.bfloat16, size=64, **scoring):
     q = torch.empty(1, 4, size, dtype=dtype)
-    return select_kernel("auto", q, q, Blocks(step), Scoring(1.0, **scoring)).name
+    # The stand-ins are too slow for the check at these lengths.
+    with mock.patch.object(select, "check_at_size"):
+        return select_kernel("auto", q, q, Blocks(step), Scoring(1.0, **scoring)).name
 
 
 LARGE = documents([4096])
@@ -100,7 +106,7 @@ LARGE = documents([4096])
         ("cudnn", (9, 0), LARGE, {}),
         ("cudnn", (10, 0), [Block(0, 2048, 0, 4096), Block(2048, 2048, 0, 4096, upper=2048)], {}),
         ("flash", (8, 0), LARGE, {}),
-        ("flash", (9, 0), documents([4097]), {}),
+        ("cudnn", (9, 0), documents([8125]), {}),
         ("flash", (9, 0), documents([512]), {}),
         ("flash", (9, 0), documents([1024] * 5), {}),
         ("flash", (9, 0), documents([4096], lower=-1023), {}),
@@ -109,8 +115,11 @@ LARGE = documents([4096])
         ("efficient", (9, 0), LARGE, {"dtype": torch.float32}),
         ("efficient", (7, 5), LARGE, {"dtype": torch.float16}),
         ("portable", (9, 0), LARGE, {"dtype": torch.float64}),
-        ("portable", (9, 0), LARGE, {"softcap": 30.0}),
-        ("portable", (9, 0), LARGE, {"dropout_p": 0.1}),
+        ("flex", (9, 0), LARGE, {"softcap": 30.0}),
+        ("flex", (9, 0), documents([4096], lower=-1023), {"dtype": torch.float32}),
+        ("flash", (9, 0), LARGE, {"dropout_p": 0.1}),
+        ("efficient", (9, 0), LARGE, {"dropout_p": 0.1, "dtype": torch.float32}),
+        ("portable", (9, 0), LARGE, {"dropout_p": 0.1, "softcap": 30.0}),
         ("portable", (9, 0), LARGE, {"bias": lambda rows, keys: torch.zeros(1, 1, 1)}),
     ],
 )
@@ -124,7 +133,49 @@ def test_auto_obeys_torchs_switches():
         assert chosen(LARGE) == "efficient"
 
 
-def test_rocm_gets_the_portable_kernel(monkeypatch):
+def test_rocm_gets_none_of_the_private_operators(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "7.0")
     with cuda_double.installed():
-        assert chosen(LARGE) == "portable"
+        assert chosen(LARGE) == "flex"
+
+
+def test_cudnn_stops_compiling_when_odd_lengths_never_repeat():
+    with cuda_double.installed():
+        names = [chosen(documents([2049 + 2 * step])) for step in range(70)]
+        assert names == ["cudnn"] * 64 + ["flash"] * 6
+        assert chosen(documents([2049])) == chosen(LARGE) == "cudnn"
+
+
+@pytest.mark.parametrize(
+    ("expected", "capability", "packages", "options"),
+    [
+        ("flash3", (9, 0), ["FA3", "FA4"], {}),
+        ("flash4", (9, 0), ["FA4"], {}),
+        ("flash4", (10, 0), ["FA3", "FA4"], {}),
+        ("flash", (8, 0), ["FA3", "FA4"], {}),
+        ("flash", (9, 0), ["FA3", "FA4"], {"dropout_p": 0.1}),
+    ],
+)
+def test_newer_flash_attention_runs_where_it_is_installed(expected, capability, packages, options):
+    with cuda_double.installed(capability, packages):
+        assert chosen(LARGE, **options) == expected
+
+
+@pytest.mark.parametrize("users_own", [None, "FA4"])
+@pytest.mark.parametrize(("name", "implementation"), [("flash", None), ("flash3", "FA3"), ("flash4", "FA4")])
+def test_an_implementation_is_active_for_our_calls_alone(name, implementation, users_own):
+    active = []
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            active.extend([attention.current_flash_attention_impl()] * ("flash" in operator.__name__))
+            return operator(*args, **kwargs or {})
+
+    with cuda_double.installed(packages=["FA3", "FA4"]):
+        if users_own:
+            attention.activate_flash_attention_impl(users_own)
+        with Watching():
+            run(KERNELS[name], "cpu", STEPS["causal"], *inputs(STEPS["causal"], torch.float16))
+        afterwards = attention.current_flash_attention_impl()
+        attention.restore_flash_attention_impl()
+    assert active == [implementation] * 2 and afterwards == users_own

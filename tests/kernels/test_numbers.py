@@ -61,7 +61,7 @@ def steps_of_one_band(draw):
 def test_random_blocks(name):
     with device_for(name) as device:
         # On a GPU, cuDNN compiles every new shape.
-        @settings(max_examples=5 if name == "cudnn" and device.type == "cuda" else 40)
+        @settings(max_examples=5 if name == "flex" or (name == "cudnn" and device.type == "cuda") else 40)
         @given(steps_of_one_band())
         def check(steps):
             tensors = inputs(steps, BEST[name])
@@ -106,6 +106,15 @@ def test_portable_tiles_and_softcap(case, softcap):
     assert_match(results, dense(STEPS[case], *tensors, softcap=softcap), EXACT)
 
 
+@pytest.mark.parametrize("case", ["three steps", "packed windows", "window longer than a strip", "shared queries"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_softcap_on_flex(case, dtype):
+    tensors = inputs(STEPS[case], dtype)
+    with device_for("flex") as device:
+        results = run("flex", device, STEPS[case], *tensors, Scoring(SCALE, 1.5))
+    assert_match(results, dense(STEPS[case], *tensors, softcap=1.5), dtype)
+
+
 @pytest.mark.parametrize("kernel", ["auto", PortableKernel(tile=3)], ids=["auto", "small tiles"])
 @pytest.mark.parametrize("bias_heads", [1, 4])
 @pytest.mark.parametrize("softcap", [None, 1.5])
@@ -122,25 +131,26 @@ def test_bias_with_fully_masked_rows(kernel, bias_heads, softcap):
     assert not results[0][3].any() and not results[1][3].any()
 
 
-@pytest.mark.parametrize("kernel", ["auto", PortableKernel(tile=8)], ids=["auto", "small tiles"])
-def test_dropout_uses_one_mask_in_forward_and_backward(kernel):
-    steps, p = [documents([25, 14], lower=-20)], 0.25
-    q, k, v, dout = inputs(steps, EXACT)
+@pytest.mark.parametrize("name", ["portable", "flash", "efficient", "npu"])
+def test_dropout_uses_one_mask_in_forward_and_backward(name):
+    steps, p, dtype = [[*documents([25, 14]), Block(25, 14, 3, 9)]], 0.25, BEST[name]
+    kernel = PortableKernel(tile=8) if name == "portable" else name
+    q, k, v, dout = inputs(steps, dtype, size=40)
     rng = torch.get_rng_state()
 
     def keep(seed):
-        # With one-hot values the output is the matrix of weights.
-        one_hot = torch.eye(len(k), dtype=EXACT)[:, None].expand(-1, k.shape[1], -1)
-        unused = q.new_zeros(*q.shape[:2], len(k))
-        out = run(kernel, ranks.device(), steps, q, k, one_hot, unused, Scoring(SCALE, dropout_p=p, seed=seed))[0]
+        # With one-hot values the output is the matrix of weights. Flat scores keep them from underflowing.
+        one_hot = torch.eye(len(k), dtype=dtype)[:, None].expand_as(v)
+        out = run(kernel, device, steps, 0 * q, k, one_hot, dout, Scoring(SCALE, dropout_p=p, seed=seed))[0]
         return out.cpu().transpose(0, 1) != 0
 
-    kept = keep(5)
-    results = run(kernel, ranks.device(), steps, q, k, v, dout, Scoring(SCALE, dropout_p=p, seed=5))
-    assert_match(results, dense(steps, q, k, v, dout, keep=kept.double() / (1 - p)), EXACT)
+    with device_for(name) as device:
+        kept, other = keep(5), keep(6)
+        results = run(kernel, device, steps, q, k, v, dout, Scoring(SCALE, dropout_p=p, seed=5))
+    assert_match(results, dense(steps, q, k, v, dout, keep=kept.double() / (1 - p)), dtype)
     draws = len(kept) * sum(block.pairs for block in steps[0])
     assert abs(kept.sum() / draws - (1 - p)) < 4 * math.sqrt(p * (1 - p) / draws)
-    assert not torch.equal(kept, keep(6)) and not torch.equal(kept[0], kept[1])
+    assert not torch.equal(kept, other) and not torch.equal(kept[0], kept[1])
     assert torch.equal(rng, torch.get_rng_state())
 
 

@@ -2,13 +2,14 @@
 
 import copy
 import gc
+from unittest import mock
 
 import einops
 import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.accelerators import CPUAccelerator, MPSAccelerator
 from lightning.pytorch.demos import BoringModel
 
 from lightning_seqpar import Layout, SequenceParallelMixin, SequenceParallelStrategy
@@ -244,3 +245,45 @@ def census_of_random_batches():
 def test_memory_stays_flat_over_many_shapes():
     for early, late in ranks.run(4, census_of_random_batches, timeout=240):
         assert late[0] == early[0] and late[1] - early[1] < 20_000 and late[2] - early[2] < 400
+
+
+def generate_with_flash_attention():
+    """The package is not here, so a stand-in notes which one transformers would load."""
+    from transformers.integrations import flash_attention
+
+    asked = set()
+
+    def attend(q, k, v, mask, *, attn_implementation, is_causal, softmax_scale, **_):
+        asked.add(attn_implementation)
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        options = {"is_causal": is_causal and q.shape[2] > 1, "scale": softmax_scale, "enable_gqa": True}
+        return F.scaled_dot_product_attention(q, k, v, **options).transpose(1, 2)
+
+    module = Generates(tiny.model())
+    module.model.config._attn_implementation_internal = "flash_attention_2"
+    with mock.patch.multiple(flash_attention, _flash_attention_forward=attend, get_target_dtype=lambda *_: None):
+        fitting.fit(module, [BATCH])
+    return asked, module.in_step, module.between_steps
+
+
+def test_a_model_loaded_with_flash_attention_generates_with_it():
+    expected = tiny.model().generate(CAPTION, max_new_tokens=8, min_new_tokens=8, do_sample=False).tolist()
+    assert ranks.run(2, generate_with_flash_attention) == [({"flash_attention_2"}, expected, expected)] * 2
+
+
+def fit_with_tf32():
+    """Lightning's CUDA accelerator reads the older setting while it sets a device up."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        with mock.patch.object(CPUAccelerator, "setup_device", lambda *_: torch.get_float32_matmul_precision()):
+            return fitting.fit_tiny([BATCH]), matmul.fp32_precision, torch.backends.mkldnn.matmul.fp32_precision
+    finally:
+        torch.set_float32_matmul_precision("highest")
+        matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = before
+
+
+def test_the_newer_tf32_setting():
+    for result, *settings in ranks.run(2, fit_with_tf32):
+        tiny.assert_close(result["losses"], tiny.train(tiny.model(), [[ROWS]])["losses"], 1e-2)
+        assert settings == ["tf32", "none"]
