@@ -14,6 +14,7 @@ from lightning_seqpar.recipes.predictions import PredictionFile
 _USAGE = """usage: lightning-seqpar COMMAND [--help]
 
   demo       Train a small model on two processes, and compare it with one process.
+  doctor     Check the kernels, attention, the loss and FSDP on this host's devices, and time them.
   fit        Fine-tune a causal language model, from flags or `--config FILE.yaml`.
   validate   Report its loss, perplexity and accuracy on `data.val_files`.
   test       The same on `data.test_files`.
@@ -22,6 +23,7 @@ _USAGE = """usage: lightning-seqpar COMMAND [--help]
 
 _NEEDS = {
     "demo": (),
+    "doctor": (),
     "plan": ("transformers",),
     **dict.fromkeys(("fit", "validate", "test", "predict"), ("transformers", "datasets", "jsonargparse")),
 }
@@ -51,7 +53,7 @@ def main(args: list[str] | None = None) -> None:
     if missing := [package for package in _NEEDS[name] if importlib.util.find_spec(package) is None]:
         sys.exit(f"lightning-seqpar {name} needs {', '.join(missing)}. Install the extra: `lightning-seqpar[cli]`.")
     try:
-        if name in ("demo", "plan"):
+        if name in ("demo", "doctor", "plan"):
             command: Any = importlib.import_module(f"lightning_seqpar.recipes.{name}")
             command.main(words[1:])
         else:

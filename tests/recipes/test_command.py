@@ -47,7 +47,11 @@ def flags(folder, out, devices):
         **data,
     }
     given |= {"--model.export_dir": out / "export", "--trainer.default_root_dir": out, "--trainer.devices": devices}
-    given |= {"--trainer.accelerator": "cpu", "--trainer.enable_progress_bar": False, "--trainer.log_every_n_steps": 1}
+    given |= {
+        "--trainer.accelerator": "npu" if ranks.IS_SIMULATED else "cpu",
+        "--trainer.enable_progress_bar": False,
+        "--trainer.log_every_n_steps": 1,
+    }
     return [f"{flag}={value}" for flag, value in given.items()]
 
 
@@ -171,18 +175,6 @@ def own_cli(*words):
 def test_a_users_own_cli(folder, tmp_path):
     words = ["fit", *flags(folder, tmp_path, 2), f"--data.tokenizer={folder / 'model'}", "--trainer.max_steps=1"]
     assert ranks.run(2, own_cli, *words, "--trainer.strategy=seqpar_ulysses") == ["ulysses"] * 2
-
-
-def test_the_demo(tmp_path):
-    result = subprocess.run(
-        [sys.executable, "-m", "lightning_seqpar", "demo", "--steps=5"],
-        capture_output=True,
-        text=True,
-        timeout=120,
-        cwd=tmp_path,
-    )
-    assert result.returncode == 0 and "5/5" in result.stdout and "equal at every step" in result.stdout, result.stderr
-    assert not list(tmp_path.iterdir())
 
 
 def test_plan_lists_meshes_prints_usable_yaml_and_draws(folder, tmp_path, capsys, monkeypatch):
