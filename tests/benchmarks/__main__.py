@@ -17,6 +17,7 @@ BENCHMARKS = {
     "overhead": "training.overhead",
     "memory": "memory.main",
     "wide": "wide.main",
+    "traffic": "traffic.main",
     "gpu": "gpu.main",
 }
 # Loopback is so fast beside a CPU that it hides all communication.

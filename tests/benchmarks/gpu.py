@@ -4,8 +4,9 @@ import torch
 
 from lightning_seqpar import plan_layout
 from lightning_seqpar.attention.schedule import schedule
-from lightning_seqpar.kernels.interface import Gradients, RunningSoftmax, Scoring
+from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.kernels.select import select_kernel
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
 from lightning_seqpar.layout.reach import Reach
 from tests.benchmarks import loss
 from tests.benchmarks.harness import log_normal_documents, medians, show, show_times
@@ -25,12 +26,10 @@ def slowest_rank(documents, kind, kernel_name, device):
             softmax = RunningSoftmax(q, 128)
             for kernel, blocks in zip(kernels, steps, strict=True):
                 kernel.forward(q, k, v, blocks, scoring, softmax)
-            out, gradients = (
-                softmax.out.to(q.dtype),
-                Gradients(*(torch.zeros_like(x, dtype=torch.float32) for x in (q, k, v))),
-            )
+            out, gradients = softmax.result(), Gradients.like(q, k, v)
             for kernel, blocks in zip(kernels, steps, strict=True):
                 kernel.backward(q, k, v, blocks, scoring, out, softmax.lse, q, gradients)
+            return [gradient.result() for gradient in gradients]
 
         medians({"": replay}, 1)
         seconds.append(medians({"": replay}, 3)[""])
