@@ -75,6 +75,7 @@ def test_every_example_has_a_reference():
 
 @pytest.mark.parametrize("name", REFERENCES)
 @pytest.mark.parametrize("world", [2, 4])
+@pytest.mark.also_simulated
 def test_example_matches_one_process(name, world):
     if name in ("grpo", "diffusion") and ranks.DEVICE_TYPE != "cpu":
         pytest.skip("The reference draws its random numbers on the CPU.")

@@ -119,6 +119,7 @@ def test_lengths_that_do_not_divide(length, is_causal):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("remove_padding", [False, True])
+@pytest.mark.also_simulated
 def test_padding_on_either_side(kind, remove_padding):
     for ulysses in (1, 3):
         plan = {"remove_padding": remove_padding}
@@ -126,6 +127,7 @@ def test_padding_on_either_side(kind, remove_padding):
 
 
 @pytest.mark.parametrize("options", [{}, {"window": 700}, {"is_causal": False}])
+@pytest.mark.also_simulated
 def test_long_messages_travel_in_parts(options):
     check(2, 1, [[2500, 300]], heads=(1, 1), sizes=(8, 8), **options)
 
@@ -173,6 +175,7 @@ def dropout_results(ulysses):
 
 
 @pytest.mark.parametrize(("world", "ulysses"), MESHES)
+@pytest.mark.also_simulated
 def test_dropout_uses_one_mask_in_both_directions(world, ulysses):
     results = ranks.run(world, dropout_results, ulysses)
     _, layout, (q, k, v), upstream = results[0]

@@ -96,6 +96,7 @@ def test_fit_from_yaml_with_a_strategy_name_in_real_processes(folder, tmp_path):
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "export").eos_token == "</s>"
 
 
+@pytest.mark.also_simulated
 def test_fit_from_yaml_with_a_class_path_on_every_kind_of_parallelism(folder, tmp_path):
     changes = [
         "--trainer.precision=32",

@@ -96,6 +96,7 @@ def test_resuming_on_another_mesh(tmp_path, saved_on, sharded):
 
 
 @pytest.mark.parametrize("strategy", [TSP, {"context_parallel_size": 2, "fsdp": True}])
+@pytest.mark.also_simulated
 def test_dropout_continues_on_the_same_mesh(tmp_path, strategy):
     unbroken = ranks.run(4, fit, strategy, folder=tmp_path, model=DROPOUT)[0]
     assert_continues(ranks.run(4, fit, strategy, ckpt_path=tmp_path / "step=2.ckpt", model=DROPOUT), unbroken)
@@ -121,6 +122,7 @@ def save_best(folder, strategy):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.also_simulated
 def test_ranks_agree_on_the_best_checkpoint(tmp_path, sharded):
     paths = ranks.run(4, save_best, tmp_path, {**TP, "sharded_checkpoints": sharded})
     assert {str(path) for path in tmp_path.iterdir()} == {*paths, str(tmp_path / "last.ckpt")} and len(set(paths)) == 1
@@ -146,6 +148,7 @@ def save_wrapped(path, strategy):
 
 
 @pytest.mark.parametrize("strategy", [{}, {**TSP, "fsdp": True}])
+@pytest.mark.also_simulated
 def test_the_file_has_the_plain_models_keys(tmp_path, strategy):
     saved, resumed = ranks.run(4, save_wrapped, tmp_path / "saved.ckpt", strategy)[0]
     model = Scheduled.load_from_checkpoint(tmp_path / "saved.ckpt", strict=True, map_location="cpu").model

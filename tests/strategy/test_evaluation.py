@@ -121,6 +121,7 @@ def predict(strategy):
 
 
 @pytest.mark.parametrize(("world", "strategy"), MESHES[1:5])
+@pytest.mark.also_simulated
 def test_predictions_are_whole_in_order_and_written_once(world, strategy):
     results, model = ranks.run(world, predict, strategy), tiny.model()
     size = strategy.get("context_parallel_size", world)

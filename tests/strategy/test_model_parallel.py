@@ -92,6 +92,7 @@ def fit_lora(strategy, targets, **options):
 
 
 @pytest.mark.parametrize("strategy", [TP, TSP, {**TP, "fsdp": True}, {**TSP, "fsdp": True}])
+@pytest.mark.also_simulated
 def test_lora_with_accumulation(strategy):
     targets = ["q_proj", "o_proj", "down_proj", "lm_head"]
     results = ranks.run(4, fit_lora, strategy, targets, accumulate_grad_batches=2)
@@ -242,6 +243,7 @@ def fit_pretrained(folder, strategy):
     return result | {"held": module.held}
 
 
+@pytest.mark.also_simulated
 def test_only_the_first_rank_reads_a_pretrained_model(tmp_path):
     tiny.model(**TIED).save_pretrained(tmp_path)
     results = ranks.run(4, fit_pretrained, str(tmp_path), {**TP, "fsdp": True})

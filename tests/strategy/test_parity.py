@@ -46,6 +46,7 @@ def test_a_group_of_one(strategy):
 
 @pytest.mark.parametrize("form", ["auto", "left"])
 @pytest.mark.parametrize("remove_padding", [False, True])
+@pytest.mark.also_simulated
 def test_padding(form, remove_padding):
     batches = [tiny.collate(rows, form) for rows in STEPS]
     tiny.assert_trained_alike(ranks.run(3, fitting.fit_tiny, batches, {"remove_padding": remove_padding}), expected())
@@ -62,6 +63,7 @@ def test_cumulative_lengths_that_end_before_trailing_padding(shape):
 
 
 @pytest.mark.parametrize("checkpointing", ["non-reentrant", "reentrant"])
+@pytest.mark.also_simulated
 def test_activation_checkpointing(checkpointing):
     tiny.assert_trained_alike(ranks.run(2, fitting.fit_tiny, BATCHES, checkpointing=checkpointing), expected())
 
@@ -75,6 +77,7 @@ def test_head_counts(heads, attention):
 
 
 @pytest.mark.parametrize("strategy", [{"context_parallel_size": size} for size in (1, 2, 4)] + ["ddp"])
+@pytest.mark.also_simulated
 def test_every_split_of_four_ranks_gives_one_gradient(strategy):
     rows = tiny.rows([(32, 3)], [(32, 31)], [(32, 9)], [(32, 17)])
     each = strategy["context_parallel_size"] if strategy != "ddp" else 1
@@ -135,6 +138,7 @@ class CountedLateLabels(LateLabels):
         return int((batch["input_ids"][:, 1:] % 2).sum())
 
 
+@pytest.mark.also_simulated
 def test_labels_made_in_the_step():
     steps = [tiny.rows([21], seed=seed) for seed in range(2)]
     batches = [tiny.collate(rows) for rows in steps]
