@@ -23,7 +23,7 @@ def test_each_visible_pair_is_computed_once_and_no_idle_key_travels(rows, size, 
             sender = schedules[step.source].rounds[index]
             assert (sender.to, sender.sent_tokens, sender.posted) == (rank, step.received_tokens, step.posted)
             if step.received:
-                keys = layout.tokens(step.source).flatten()[sender.sent_slots(torch.device("cpu"))]
+                keys = layout.tokens(step.source).flatten()[sender.sent_slots(torch.device("cpu")).index]
                 assert visible[queries[queries >= 0]][:, keys].any(0).all()
                 steps.append((step.blocks, keys))
         for blocks, keys in steps:
