@@ -175,7 +175,6 @@ def dropout_results(ulysses):
 
 
 @pytest.mark.parametrize(("world", "ulysses"), MESHES)
-@pytest.mark.also_simulated
 def test_dropout_uses_one_mask_in_both_directions(world, ulysses):
     results = ranks.run(world, dropout_results, ulysses)
     _, layout, (q, k, v), upstream = results[0]

@@ -47,6 +47,8 @@ def register():
     vars(module).update(_random_functions())
 
     _aten.impl("native_dropout", _dropout, "PrivateUse1")
+    _aten.impl("convolution_overrideable", _convolution, "PrivateUse1")
+    _aten.impl("convolution_backward_overrideable", _convolution_backward, "PrivateUse1")
     _aten.impl("_has_compatible_shallow_copy_type", _can_swap_data, "PrivateUse1")
     for name in (*_LOW_PRECISION, "layer_norm"):
         _aten.impl(name, functools.partial(_autocast, name), "AutocastPrivateUse1")
@@ -95,6 +97,19 @@ def _random_functions():
         "get_rng_state": lambda device=None: generator.get_state(),
         "set_rng_state": lambda state, device=None: generator.set_state(state),
     }
+
+
+def _on_host(operator, *args):
+    results = operator(*tree_map_only(torch.Tensor, torch.ops.simulated.host_view, args))
+    return tree_map_only(torch.Tensor, lambda x: x.to(args[0].device, non_blocking=True), results)
+
+
+def _convolution(*args):
+    return _on_host(torch.ops.aten.convolution, *args)
+
+
+def _convolution_backward(upstream, x, weight, *settings):
+    return _on_host(torch.ops.aten.convolution_backward, upstream, x, weight, upstream.shape[1:2], *settings)
 
 
 def _dropout(x, p, train):

@@ -63,11 +63,12 @@ def test_doctor(core, tmp_path):
 
 
 BROKEN = """
+import torch
 from lightning_seqpar.attention import ring
 from lightning_seqpar.recipes.command import main
 
 right = ring._backward
-ring._backward = lambda own, *args: [x * (1.5 if own.rank == 1 else 1) for x in right(own, *args)]
+ring._backward = lambda own, *args: [x * (1.01 if torch.distributed.get_rank() else 1) for x in right(own, *args)]
 if __name__ == "__main__":
     main(["doctor", "--accelerator=cpu"])
 """
@@ -77,7 +78,8 @@ def test_doctor_fails_on_a_mismatch_and_on_devices_that_are_not_there(core, tmp_
     (tmp_path / "broken.py").write_text(BROKEN)
     result = core.run("broken.py", cwd=tmp_path)
     assert result.returncode == 1 and "Everything matches" not in result.stdout
-    assert re.findall(r"^(\w+) .*MISMATCH on rank", result.stdout, re.MULTILINE) == ["ring", "FSDP"]
+    named = set(re.findall(r"^(\w+) .*MISMATCH on rank", result.stdout, re.MULTILINE))
+    assert named == {"kernel", "ring", "Ulysses", "FSDP"}
     assert (
         "`--devices 99` cannot"
         in core.run(*COMMAND, "doctor", "--accelerator=cuda", "--devices=99", cwd=tmp_path).stderr

@@ -79,6 +79,8 @@ def test_head_counts(heads, attention):
 @pytest.mark.parametrize("strategy", [{"context_parallel_size": size} for size in (1, 2, 4)] + ["ddp"])
 @pytest.mark.also_simulated
 def test_every_split_of_four_ranks_gives_one_gradient(strategy):
+    if strategy == "ddp" and ranks.DEVICE_TYPE == "npu":
+        pytest.skip("Lightning's DDP needs CUDA streams on any accelerator.")
     rows = tiny.rows([(32, 3)], [(32, 31)], [(32, 9)], [(32, 17)])
     each = strategy["context_parallel_size"] if strategy != "ddp" else 1
     batches = [tiny.collate(rows[start : start + each]) for start in range(0, 4, each)]
