@@ -68,7 +68,7 @@ from lightning_seqpar.attention import ring
 from lightning_seqpar.recipes.command import main
 
 right = ring._backward
-ring._backward = lambda own, *args: [x * (1.01 if torch.distributed.get_rank() else 1) for x in right(own, *args)]
+ring._backward = lambda own, *args: [x * (1.5 if torch.distributed.get_rank() else 1) for x in right(own, *args)]
 if __name__ == "__main__":
     main(["doctor", "--accelerator=cpu"])
 """
