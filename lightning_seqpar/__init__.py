@@ -1,14 +1,6 @@
 """Train on sequences too long for one device with PyTorch Lightning."""
 
-from lightning_seqpar.accelerator import NPUAccelerator
-from lightning_seqpar.adapters.plan import Gather, Split, Whole
-from lightning_seqpar.adapters.tensor_plan import sum_over_tensor_group
 from lightning_seqpar.attention.functional import hybrid_attention, ring_attention, ulysses_attention
-from lightning_seqpar.attention.scope import current_shard
-from lightning_seqpar.attention.sdpa import Attention, scaled_dot_product_attention
-from lightning_seqpar.attention.shard import Shard
-from lightning_seqpar.callbacks.monitor import SequenceParallelMonitor
-from lightning_seqpar.callbacks.rng import RNGSyncCallback
 from lightning_seqpar.distributed.gradients import gradient_norm
 from lightning_seqpar.distributed.ring_matmul import gather_matmul, matmul_reduce_scatter
 from lightning_seqpar.distributed.tensor_ops import (
@@ -22,13 +14,21 @@ from lightning_seqpar.distributed.tensor_ops import (
 )
 from lightning_seqpar.layout.batch import Field
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.layout.plan import plan_layout
-from lightning_seqpar.loss.metrics import Perplexity, TokenAccuracy, TokenLoss
-from lightning_seqpar.loss.reduction import chunked_cross_entropy
-from lightning_seqpar.mixins import ChunkedLossMixin, ContextParallelAttentionMixin, SequenceParallelMixin
-from lightning_seqpar.rng import Randomizer
-from lightning_seqpar.strategy.checkpoints import consolidate_checkpoint
-from lightning_seqpar.strategy.strategy import SequenceParallelStrategy
+from lightning_seqpar.layout.planning import plan_layout
+from lightning_seqpar.model_parallel.tensor_plan import sum_over_tensor_group
+from lightning_seqpar.models.plan import Gather, Split, Whole
+from lightning_seqpar.rng.randomizer import Randomizer
+from lightning_seqpar.step.losses import chunked_cross_entropy
+from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
+from lightning_seqpar.step.scope import current_shard
+from lightning_seqpar.step.sdpa import Attention, scaled_dot_product_attention
+from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.trainer.accelerator import NPUAccelerator
+from lightning_seqpar.trainer.checkpoints import consolidate_checkpoint
+from lightning_seqpar.trainer.mixins import ChunkedLossMixin, ContextParallelAttentionMixin, SequenceParallelMixin
+from lightning_seqpar.trainer.monitor import SequenceParallelMonitor
+from lightning_seqpar.trainer.rng_callback import RNGSyncCallback
+from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 from lightning_seqpar.verify.check import ShardingMismatchError
 
 __all__ = [

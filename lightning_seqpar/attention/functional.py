@@ -15,7 +15,7 @@ from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.kernels.select import check_kernel_name
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.reach import Reach, Window
-from lightning_seqpar.seeds import draw_seed
+from lightning_seqpar.rng.seeds import draw_seed
 
 _FORMATS = {"bhsd": "b h s d", "bshd": "b s h d", "sbhd": "s b h d", "sbh": "s b (h d)", "thd": "(b s) h d"}
 

@@ -20,7 +20,7 @@ from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax, Sum
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.layout import Layout, ranges
 from lightning_seqpar.layout.reach import Reach
-from lightning_seqpar.seeds import derive_seed
+from lightning_seqpar.rng.seeds import derive_seed
 
 
 @dataclass(frozen=True)

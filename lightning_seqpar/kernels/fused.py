@@ -13,7 +13,7 @@ from lightning_seqpar.kernels.launch import Launch, Limits, pack
 from lightning_seqpar.kernels.portable import PortableKernel
 from lightning_seqpar.kernels.runs import Runs
 from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
-from lightning_seqpar.seeds import seeded
+from lightning_seqpar.rng.seeds import seeded
 
 _PORTABLE = PortableKernel()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.layout.plan import plan_layout
+from lightning_seqpar.layout.planning import plan_layout
 
 
 @dataclass(frozen=True)

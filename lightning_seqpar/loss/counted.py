@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.layout.host import to_device
+from lightning_seqpar.step.shard import Shard
 
 
 @dataclass(frozen=True, eq=False)

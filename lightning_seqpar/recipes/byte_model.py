@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from lightning_seqpar.mixins import SequenceParallelMixin
+from lightning_seqpar.trainer.mixins import SequenceParallelMixin
 
 _RATE = 0.3
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from typing_extensions import override
 
-from lightning_seqpar.loss.metrics import Perplexity, TokenAccuracy, TokenLoss
-from lightning_seqpar.mixins import SequenceParallelMixin
-from lightning_seqpar.strategy.checkpoints import gather_tensors, plain_state_dict
+from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
+from lightning_seqpar.trainer.checkpoints import gather_tensors, plain_state_dict
+from lightning_seqpar.trainer.mixins import SequenceParallelMixin
 
 
 class CausalLM(SequenceParallelMixin, pl.LightningModule):

@@ -21,6 +21,7 @@ _USAGE = """usage: lightning-seqpar COMMAND [--help]
   predict    Write the log-probability of each token of `data.predict_files`.
   plan       List the meshes that a model can use, with their traffic and balance."""
 
+_MODULES = {"demo": "demo", "doctor": "doctor", "plan": "meshes"}
 _NEEDS = {
     "demo": (),
     "doctor": (),
@@ -53,8 +54,8 @@ def main(args: list[str] | None = None) -> None:
     if missing := [package for package in _NEEDS[name] if importlib.util.find_spec(package) is None]:
         sys.exit(f"lightning-seqpar {name} needs {', '.join(missing)}. Install the extra: `lightning-seqpar[cli]`.")
     try:
-        if name in ("demo", "doctor", "plan"):
-            command: Any = importlib.import_module(f"lightning_seqpar.recipes.{name}")
+        if name in _MODULES:
+            command: Any = importlib.import_module(f"lightning_seqpar.recipes.{_MODULES[name]}")
             command.main(words[1:])
         else:
             _Command(CausalLM, TextDataModule, args=args, trainer_defaults={"strategy": "seqpar"})

@@ -15,7 +15,7 @@ from lightning.pytorch.accelerators import CPUAccelerator
 from torch import Tensor, nn
 
 from lightning_seqpar.recipes.byte_model import ByteTraining, flattened, packed_batch
-from lightning_seqpar.strategy.strategy import SequenceParallelStrategy
+from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 
 _LENGTH, _TOLERANCE = 1024, 1e-5
 

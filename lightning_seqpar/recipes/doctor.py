@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.plugins.environments.lightning import find_free_network_port
 
-from lightning_seqpar.accelerator import NPUAccelerator
 from lightning_seqpar.distributed.collectives import gather_objects
 from lightning_seqpar.recipes.examinations import Examiner, Finding
+from lightning_seqpar.trainer.accelerator import NPUAccelerator
 
 _PACKAGES = "lightning-seqpar lightning transformers triton torch-npu flash-attn-3 flash-attn-4 numpy"
 # The first run on a GPU also compiles kernels.

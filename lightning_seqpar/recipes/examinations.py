@@ -24,10 +24,10 @@ from lightning_seqpar.distributed.mesh import build_mesh
 from lightning_seqpar.distributed.transfer import Transfer
 from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.kernels.select import KERNELS
-from lightning_seqpar.layout.plan import plan_layout
-from lightning_seqpar.loss.reduction import chunked_cross_entropy
+from lightning_seqpar.layout.planning import plan_layout
 from lightning_seqpar.recipes.byte_model import ByteTraining, flattened, packed_batch
-from lightning_seqpar.strategy.strategy import SequenceParallelStrategy
+from lightning_seqpar.step.losses import chunked_cross_entropy
+from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 
 _HEADS, _KV_HEADS, _SIZE = 8, 2, 128
 # The length doubles until torch's attention takes this long, so that any hardware is kept busy but not for long.

@@ -8,7 +8,7 @@ import lightning.pytorch as pl
 from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import gather_objects, group_rank
-from lightning_seqpar.strategy.strategy import mesh_of
+from lightning_seqpar.trainer.strategy import mesh_of
 
 
 class PredictionFile(pl.Callback):

@@ -11,11 +11,11 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from lightning_seqpar.adapters.plan import plain_name
-from lightning_seqpar.attention.scope import Step
 from lightning_seqpar.distributed.collectives import Group, gather_objects, raw_all_gather, raw_all_reduce
 from lightning_seqpar.distributed.gradients import local
 from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.models.plan import plain_name
+from lightning_seqpar.step.scope import Step
 from lightning_seqpar.verify import messages
 from lightning_seqpar.verify.compare import Comparison
 from lightning_seqpar.verify.probe import Probe, TooLong

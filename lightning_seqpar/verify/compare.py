@@ -11,11 +11,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
-from lightning_seqpar.adapters.plan import plain_name
-from lightning_seqpar.attention.scope import Override, active_scope, in_backward
-from lightning_seqpar.attention.shard import Shard
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import Path, leaves, rebuild
+from lightning_seqpar.models.plan import plain_name
+from lightning_seqpar.step.scope import Override, active_scope, in_backward
+from lightning_seqpar.step.shard import Shard
 
 _RANDOM: list[Callable] = [
     *(torch.rand, torch.randn, torch.randint, torch.rand_like, torch.randn_like, torch.randint_like),

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.attention.shard import Settings
 from lightning_seqpar.layout.batch import CUMULATIVE_LENGTHS, IGNORE_INDEX, BatchSpec, Sequences, find_sequences
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import Path, rebuild
+from lightning_seqpar.step.shard import Settings
 
 # A shard's length. It is prime, so that it is not mistaken for a head count or a head size.
 _LOCAL_LENGTH = 13

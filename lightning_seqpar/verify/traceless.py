@@ -11,9 +11,9 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from lightning_seqpar.adapters.swaps import Swaps
-from lightning_seqpar.attention.scope import Override
-from lightning_seqpar.rng import Randomizer, restoring_ambient
+from lightning_seqpar.rng.randomizer import Randomizer, restoring_ambient
+from lightning_seqpar.step.scope import Override
+from lightning_seqpar.step.swaps import Swaps
 
 _IN_PLACE = ("add_", "sub_", "mul_", "div_", "copy_", "lerp_", "clamp_", "addcmul_", "addcdiv_", "zero_", "fill_")
 

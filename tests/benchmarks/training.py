@@ -12,8 +12,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 
-from lightning_seqpar.strategy.agreement import Status
-from lightning_seqpar.strategy.agreement import agree as compare_batches
+from lightning_seqpar.trainer.agreement import Status
+from lightning_seqpar.trainer.agreement import agree as compare_batches
 from lightning_seqpar.verify.check import FirstStepCheck
 from tests import fitting, ranks, tiny
 from tests.benchmarks import peers

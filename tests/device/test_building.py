@@ -8,9 +8,9 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from lightning_seqpar import current_shard, scaled_dot_product_attention
 from tests import fitting, ranks, tiny
-from tests.adapters.test_families import CAUSAL
 from tests.device import hccl
-from tests.strategy.test_model_parallel import BATCHES, ROWS, TSP
+from tests.models.test_families import CAUSAL
+from tests.trainer.test_model_parallel import BATCHES, ROWS, TSP
 
 DEEP = {"num_hidden_layers": 12, "hidden_size": 256, "intermediate_size": 1024}
 

@@ -7,9 +7,9 @@ import torch
 from transformers import BatchEncoding
 
 from lightning_seqpar import Field
-from lightning_seqpar.attention.shard import Settings, Shard
 from lightning_seqpar.layout.batch import find_sequences
 from lightning_seqpar.layout.tree import leaves
+from lightning_seqpar.step.shard import Settings, Shard
 from tests import fitting, ranks
 
 IDS = torch.arange(10, 18)[None]

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from lightning_seqpar import Field, TokenAccuracy, TokenLoss
 from tests import fitting, ranks, tiny
 from tests.memory import LiveBytes, saved_activations
-from tests.strategy.test_model_parallel import TP, with_lora
+from tests.trainer.test_model_parallel import TP, with_lora
 
 ROWS = tiny.rows([5, 1, (19, 6), 7], [(20, 3), 9])
 BATCH = tiny.collate(ROWS)

@@ -1,1 +1,0 @@
-"""Swaps that make unmodified models context-parallel."""

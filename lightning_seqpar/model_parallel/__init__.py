@@ -1,0 +1,1 @@
+"""Tensor parallelism, FSDP and the gradient sums that they need."""

@@ -1,0 +1,208 @@
+"""Sharding a module's parameters, for tensor parallelism and FSDP."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import parallelize_module
+
+from lightning_seqpar.distributed.collectives import broadcast_object
+from lightning_seqpar.distributed.gradients import local, reduce_gradients
+from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.layout.tree import map_tensors
+from lightning_seqpar.model_parallel.tensor_plan import TensorPlan, stacks, summed_slots
+from lightning_seqpar.models.installation import transformers_models
+from lightning_seqpar.models.plan import called_models, match_modules
+
+
+def shard_parameters(
+    module: Any, mesh: Mesh, device: torch.device, *, splits_sequence: bool, fsdp: bool, gathered: torch.dtype | None
+) -> None:
+    """Give every rank its part of rank 0's weights, one block at a time. Other ranks may start on the meta device.
+
+    ``gathered`` is the dtype that autocast will run in, and so the one that FSDP gathers matrices in.
+    """
+    placer = _Placer(module, mesh, device, _tensor_plan(module, mesh, splits_sequence))
+    units = _fsdp_units(module) if fsdp else []
+    for unit, is_model in units:
+        placer.place(unit)
+        options = {} if gathered is None else _mixed_precision(unit, gathered)
+        # A model's own parameters are needed again at once, by the loss and by backward.
+        fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_model, **options)
+        placer.forget_parameters()
+    placer.place(module)
+    if gathered is not None:
+        _keep_embeddings_precise([unit for unit, _ in units])
+
+
+def _mixed_precision(unit: nn.Module, dtype: torch.dtype) -> dict[str, Any]:
+    """Round what autocast would round anyway, and nothing else: not a block's inputs, such as RoPE tables."""
+    return {
+        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        # Norms, biases and decay rates are small, and stay whole and precise on every rank.
+        "ignored_params": {parameter for parameter in unit.parameters() if parameter.ndim < 2},
+    }
+
+
+def _keep_embeddings_precise(units: list[nn.Module]) -> None:
+    """The residual stream and the RoPE tables take their dtype from the embeddings, which autocast leaves in fp32."""
+    for embedding in {each for unit in units for each in unit.modules() if isinstance(each, nn.Embedding)}:
+        embedding.register_forward_hook(partial(_cast_output, embedding.weight.dtype))
+
+
+def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: Any, output: Any) -> Any:
+    return map_tensors(output, lambda x: x.to(dtype) if x.is_floating_point() else x)
+
+
+def _tensor_plan(module: Any, mesh: Mesh, splits_sequence: bool) -> TensorPlan | None:
+    if mesh.tensor is None:
+        return None
+    if any(isinstance(each, FSDPModule) for each in module.modules()):
+        raise RuntimeError(
+            "Tensor parallelism must come before FSDP. In `configure_model`, call "
+            "`self.trainer.strategy.apply_tensor_parallelism()` before `fully_shard`."
+        )
+    models_own: dict[nn.Module, str] = {}
+    for model in transformers_models(module):
+        from lightning_seqpar.models.transformers.text_models import tensor_parallel_styles
+
+        models_own |= tensor_parallel_styles(model)
+    declared = module.tensor_parallel_plan()
+    users = {each: style for _, each, style in match_modules(module, declared or {}, "tensor_parallel_plan()")}
+    plan = TensorPlan(module, models_own, users, mesh.tensor, splits_sequence)
+    has_own_layers = declared is not None or any(isinstance(parameter, DTensor) for parameter in module.parameters())
+    if not plan.styles and not plan.torch_styles and not has_own_layers:
+        raise ValueError(
+            f"`tensor_parallel_size={mesh.tensor_size}` would split nothing: the model has no `tp_plan`. Define "
+            "`tensor_parallel_plan()`, returning for example {'*.up': 'colwise', '*.down': 'rowwise'}."
+        )
+    return plan
+
+
+def _fsdp_units(root: nn.Module) -> list[tuple[nn.Module, bool]]:
+    """Each block, then each model that the step calls. One that shares a parameter with other modules stays whole."""
+
+    def uses(module: nn.Module) -> Counter[int]:
+        return Counter(id(parameter) for each in module.modules() for parameter in each.parameters(recurse=False))
+
+    blocks = dict.fromkeys((block for stack in stacks(root) for block in stack), False)
+    models = dict.fromkeys((model for model in called_models(root) if any(stacks(model))), True)
+    total = uses(root)
+    units = [(unit, is_model) for unit, is_model in (blocks | models).items() if uses(unit).items() <= total.items()]
+    if not units:
+        raise ValueError(
+            "`fsdp=True` found no blocks to shard. Keep the model's blocks in an `nn.ModuleList`, or call "
+            "`fully_shard` yourself in `configure_model` and pass `fsdp='manual'`."
+        )
+    return units
+
+
+class _Placer:
+    def __init__(self, root: nn.Module, mesh: Mesh, device: torch.device, plan: TensorPlan | None) -> None:
+        self.mesh, self.device, self.plan = mesh, device, plan
+        self.done: set[nn.Module] = set()
+        # The old tensor stays in the value, so that its id is not used again.
+        self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
+        named = [*root.named_parameters(), *root.named_buffers()]
+        own = {name: (tuple(x.shape), x.dtype, x.is_meta) for name, x in named}
+        first = broadcast_object(own, dist.group.WORLD)
+        for name in {**first, **own}:
+            if name not in own or name not in first or own[name][0] != first[name][0]:
+                raise RuntimeError(
+                    f"This rank's model differs from rank 0's at {name!r}. Build one model on all ranks."
+                )
+            if first[name][2]:
+                raise RuntimeError(f"{name!r} is on the meta device on rank 0, which must hold the weights to send.")
+        self.dtypes = {id(x): first[name][1] for name, x in named}
+
+    def place(self, unit: nn.Module) -> None:
+        pending = [module for module in unit.modules() if module not in self.done]
+        self.done.update(pending)
+        for module in pending:
+            stores: tuple[dict[str, Any], ...] = (module._parameters, module._buffers)
+            for store in stores:
+                for name, x in store.items():
+                    if x is not None and not isinstance(x, DTensor):
+                        if id(x) not in self.replaced:
+                            self.replaced[id(x)] = (
+                                x,
+                                self._placed(x, self.plan and self.plan.shard_dims.get((module, name))),
+                            )
+                        store[name] = self.replaced[id(x)][1]
+        for module in pending:
+            if self.plan is not None and module in self.plan.torch_styles:
+                parallelize_module(module, self.mesh.tensor_mesh, self.plan.torch_styles[module])
+
+    def forget_parameters(self) -> None:
+        """Free the whole tensors of a unit that has been sharded. No other module shares its parameters."""
+        self.replaced = {key: pair for key, pair in self.replaced.items() if not isinstance(pair[0], nn.Parameter)}
+
+    def _placed(self, x: Tensor, dim: Any) -> Tensor:
+        dtype = self.dtypes[id(x)]
+        if x.is_meta:
+            value = torch.empty(x.shape, dtype=dtype, device=self.device)
+        else:
+            value = x.detach().to(self.device, dtype).contiguous()
+        dist.broadcast(value, 0)
+        if dim is not None:
+            value = own_part(value, self.mesh.tensor_mesh, [Shard(dim)])
+        if not isinstance(x, nn.Parameter):
+            return value
+        placed = nn.Parameter(value, x.requires_grad)
+        # Frees the whole tensor now, not when all blocks are done.
+        x.data = x.new_empty(0)
+        return placed
+
+
+def own_part(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
+    """A DTensor from a whole tensor that every rank has. It holds no reference to the rest."""
+    return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
+
+
+class GradientSync:
+    """The reductions that FSDP does not do, after the last backward of an optimizer step."""
+
+    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
+        self.mesh, self.is_blocked, self._is_summed = mesh, False, False
+        self.fsdp_modules = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        self.release_parameters()
+        self.replicated = [parameter for parameter in module.parameters() if _mesh_dims(parameter) <= {"tensor"}]
+        marked = {id(p): p for p in (owner._parameters[name] for owner, name in summed_slots(module)) if p is not None}
+        # DTensor reduces the gradient of whatever it has placed on the tensor mesh.
+        self.summed: list[Tensor] = [p for p in marked.values() if mesh.tensor and "tensor" not in _mesh_dims(p)]
+
+    def release_parameters(self) -> None:
+        for module in self.fsdp_modules:
+            module.reshard()
+
+    @torch.no_grad()
+    def before_backward(self) -> None:
+        # Under manual optimization a backward may add to gradients that have been summed already.
+        for parameter in self.summed if self._is_summed else ():
+            if parameter.grad is not None:
+                local(parameter.grad).div_(self.mesh.tensor_size)
+        self._is_summed = False
+
+    def then(self, post_backward: Callable, *args: Any) -> Any:
+        self.release_parameters()
+        if not self.is_blocked:
+            self.sum_over_tensor_group()
+            reduce_gradients([p for p in self.replicated if p.requires_grad], self.mesh.data_context, mean=True)
+            self._is_summed = True
+        return post_backward(*args)
+
+    def sum_over_tensor_group(self) -> None:
+        for parameter in self.replicated:
+            if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
+                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        reduce_gradients([p for p in self.summed if p.requires_grad], self.mesh.tensor, mean=False)
+
+
+def _mesh_dims(x: Tensor) -> set[str]:
+    return set(x.device_mesh.mesh_dim_names or ["unnamed"]) if isinstance(x, DTensor) else set()

@@ -1,0 +1,1 @@
+"""Where sharding starts and ends in a model."""

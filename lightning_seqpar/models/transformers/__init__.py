@@ -1,0 +1,1 @@
+"""What is particular to transformers models. Imported only when a module holds one."""

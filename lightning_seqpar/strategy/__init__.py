@@ -1,1 +1,0 @@
-"""The Lightning strategy, and what runs around each step."""

@@ -1,0 +1,130 @@
+"""Mixed precision and clipping, where parameters are sharded or must stay precise."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from lightning.pytorch.plugins import Precision
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from lightning_seqpar.distributed.gradients import gradient_norm, local
+from lightning_seqpar.step.swaps import Swaps
+
+
+def autocast_dtype(plugin: Precision) -> torch.dtype | None:
+    return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(plugin.precision)
+
+
+@contextmanager
+def readable_matmul_precision() -> Iterator[None]:
+    """Lightning sets a GPU up with `get_float32_matmul_precision()`, which raises after `fp32_precision = "tf32"`."""
+    backends: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        torch.get_float32_matmul_precision()
+        changed = []
+    except RuntimeError:
+        # The older setter brings torch's two records of this setting into agreement.
+        torch.set_float32_matmul_precision("high" if before[0] == "tf32" else "highest")
+        changed = list(zip(backends, before, strict=True))
+    try:
+        yield
+    finally:
+        for backend, precision in changed:
+            backend.fp32_precision = precision
+
+
+def keep_rope_precise(convert: Callable, module: nn.Module) -> nn.Module:
+    """In bf16 a rotary frequency is off by 0.4%, which at position 100,000 is many turns."""
+    kept = [
+        (owner, name, buffer)
+        for owner in module.modules()
+        for name, buffer in owner.named_buffers(recurse=False)
+        if "inv_freq" in name
+    ]
+    converted = convert(module)
+    for owner, name, buffer in kept:
+        owner._buffers[name] = buffer
+    return converted
+
+
+def adapt_to_shards(plugin: Precision, swaps: Swaps) -> None:
+    """torch's own clipping and unscaling cannot take a mix of plain tensors and DTensors of several meshes."""
+    swaps.set(plugin, "clip_grad_by_norm", _clip_by_norm)
+    swaps.set(plugin, "clip_grad_by_value", _clip_by_value)
+    if (scaler := getattr(plugin, "scaler", None)) is not None:
+        swaps.wrap(scaler, _unscale, method="_unscale_grads_")
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+
+
+@torch.no_grad()
+def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
+    parameters = _parameters(optimizer)
+    if gradients := _local_gradients(parameters):
+        torch._foreach_mul_(gradients, (clip_val / (gradient_norm(parameters) + 1e-6)).clamp(max=1))
+
+
+@torch.no_grad()
+def _clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
+    for gradient in _local_gradients(_parameters(optimizer)):
+        gradient.clamp_(-clip_val, clip_val)
+
+
+@torch.no_grad()
+def _unscale(unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
+    """Unscale the local shards, and let every rank skip the step if any has overflowed."""
+    shards = []
+    for gradient in _local_gradients(_parameters(optimizer)):
+        shards.append(gradient.detach())
+        shards[-1].grad = gradient
+    overflows = unscale(SimpleNamespace(param_groups=[{"params": shards}]), *args)
+    for overflow in overflows.values():
+        dist.all_reduce(overflow, dist.ReduceOp.MAX)
+    return overflows
+
+
+class GroupsByMesh:
+    """Step hooks that split an optimizer's groups during the update, so each fused call gets one kind of tensor."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.groups: list[dict[str, Any]] | None = None
+        optimizer.register_step_pre_hook(self._before)
+        optimizer.register_step_post_hook(self._after)
+
+    def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+        closure = kwargs.get("closure")
+        if closure is None:
+            self._split(optimizer)
+            return args, kwargs
+
+        def then_split() -> Any:
+            loss = closure()
+            self._split(optimizer)
+            return loss
+
+        return args, {**kwargs, "closure": then_split}
+
+    def _split(self, optimizer: Optimizer) -> None:
+        # Only these run one call over a whole group, and keep nothing in the group between steps.
+        if self.groups is None and all("foreach" in group for group in optimizer.param_groups):
+            self.groups, optimizer.param_groups = optimizer.param_groups, []
+            for group in self.groups:
+                by_mesh: dict[Any, list[Tensor]] = {}
+                for parameter in group["params"]:
+                    by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+                optimizer.param_groups += [{**group, "params": parameters} for parameters in by_mesh.values()]
+
+    def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
+        if self.groups is not None:
+            optimizer.param_groups, self.groups = self.groups, None

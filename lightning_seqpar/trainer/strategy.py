@@ -1,0 +1,326 @@
+"""The Lightning strategy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import lightning.pytorch as pl
+import torch
+import torch.distributed as dist
+from lightning.pytorch.accelerators import MPSAccelerator
+from lightning.pytorch.strategies import StrategyRegistry
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from typing_extensions import override
+
+from lightning_seqpar.distributed.collectives import broadcast_object
+from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
+from lightning_seqpar.model_parallel.sharding import GradientSync, shard_parameters
+from lightning_seqpar.rng.randomizer import restoring_ambient, share_ambient_state
+from lightning_seqpar.step.shard import Settings
+from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.trainer import loaders
+from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
+from lightning_seqpar.trainer.options import check_options, check_ulysses_size
+from lightning_seqpar.trainer.precision import GroupsByMesh, adapt_to_shards, autocast_dtype, readable_matmul_precision
+from lightning_seqpar.trainer.saving import SavingStrategy
+from lightning_seqpar.trainer.signals import StopSignals
+
+
+class SequenceParallelStrategy(SavingStrategy):
+    """Splits each sequence over several devices, and optionally the model too.
+
+    Args:
+        attention: "ring", "ulysses", "hybrid", or "auto" to choose from head counts and topology.
+        context_parallel_size: The devices that share a sequence; "auto" takes all. The rest is data parallel.
+        tensor_parallel_size: The devices that share each layer.
+        ulysses_size: Under "hybrid", the ranks in each Ulysses group; the ring runs between the groups.
+        layout: "contiguous", "zigzag", "varlen", "balanced" or "auto".
+        tensor_sequence_parallel: Split norms and residuals along the sequence over the tensor group too.
+        fsdp: Shard parameters over data x context ranks; "manual" if the module calls `fully_shard` itself.
+        fsdp_shard_size: Shard within groups of this many ranks, and replicate between them.
+        remove_padding: Join a padded batch into one packed row before sharding.
+        verify: Check each step method against an unsharded run of a short probe before it first runs.
+        kernel: The attention kernel's name, or "auto".
+        broadcast_batches: Let one rank of each group read the data and send it to the others.
+        sharded_checkpoints: Save a folder in which every rank writes its own shards.
+    """
+
+    # Set while a value is logged in an evaluation step that other data ranks may not have.
+    skips_reductions = False
+
+    def __init__(
+        self,
+        *,
+        attention: str = "auto",
+        context_parallel_size: int | Literal["auto"] = "auto",
+        tensor_parallel_size: int = 1,
+        ulysses_size: int | Literal["auto"] = "auto",
+        layout: str = "auto",
+        tensor_sequence_parallel: bool = False,
+        fsdp: bool | Literal["manual"] = False,
+        fsdp_shard_size: int | None = None,
+        remove_padding: bool = False,
+        verify: bool = True,
+        kernel: str = "auto",
+        broadcast_batches: bool = False,
+        sharded_checkpoints: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding)
+        self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
+        self.tensor_sequence_parallel = tensor_sequence_parallel
+        self.fsdp, self.fsdp_shard_size = fsdp, fsdp_shard_size
+        self.verify, self.broadcast_batches, self.sharded_checkpoints = verify, broadcast_batches, sharded_checkpoints
+        check_options(self)
+        self._forget_run()
+        self.mesh = Mesh()
+
+    def _forget_run(self) -> None:
+        self._swaps, self._has_failed = Swaps(), False
+        self.gradient_sync: GradientSync | None = None
+        self.signals: Any = None
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return mesh_shape(self.world_size, self.context_parallel_size, self.tensor_parallel_size)
+
+    @property
+    def data_size(self) -> int:
+        """How many different batches are trained on at once."""
+        return self._shape[0]
+
+    @property
+    def data_rank(self) -> int:
+        """Which of them this rank works on. A dataset that splits itself must use this, not the global rank."""
+        return self.global_rank // (self.world_size // self.data_size)
+
+    @property
+    @override
+    def shards_parameters(self) -> bool:
+        return bool(self.fsdp) or self.tensor_parallel_size > 1
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.data_size, "rank": self.data_rank}
+
+    @override
+    def _configure_launcher(self) -> None:
+        # The last call while the Trainer is built, so bad settings fail before any process starts.
+        if isinstance(self.accelerator, MPSAccelerator):
+            raise ValueError("MPS devices cannot communicate with each other. Use `accelerator='cpu'` on a Mac.")
+        check_ulysses_size(self.settings, self._shape[1])
+        assert self.cluster_environment is not None
+        if self._start_method == "popen":
+            self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+        else:
+            self._launcher = GatheringLauncher(self, start_method=self._start_method)
+
+    @override
+    def connect(self, model: pl.LightningModule) -> None:
+        if not hasattr(model, "context_parallel_plan"):
+            name = type(model).__name__
+            raise TypeError(
+                f"{name} would attend within each shard only. Add the mixin: "
+                f"`class {name}(lightning_seqpar.SequenceParallelMixin, L.LightningModule)`."
+            )
+        super().connect(model)
+
+    @override
+    def setup_environment(self) -> None:
+        if (previous := vars(self).get("_guard")) is not None:
+            previous.release()
+        self._guard = JobGuard(self.launcher)
+        # Lightning reseeds here, but not on one device, and the streams should run as they do there.
+        with restoring_ambient(self.root_device), readable_matmul_precision():
+            super().setup_environment()
+        module: Any = self.lightning_module
+        self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self._timeout)
+        self.settings = replace(self.settings, node_size=max(1, self.num_processes // self.tensor_parallel_size))
+        module._device_mesh = self.mesh.device_mesh
+        # Dataset splits and initial weights must agree, whether or not the user has set a seed.
+        share_ambient_state(dist.group.WORLD, self.root_device)
+        self._sampler_seed = broadcast_object(torch.initial_seed(), dist.group.WORLD)
+
+        trainer = module.trainer
+        self._splits_loaders = trainer._accelerator_connector.use_distributed_sampler
+        if trainer.state.fn != TrainerFn.PREDICTING or self.data_size == 1:
+            self._swaps.set(trainer._accelerator_connector, "use_distributed_sampler", False)
+        self.signals = StopSignals(trainer, self._swaps)
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        assert self.lightning_module is not None
+        trainer: Any = self.lightning_module.trainer
+        if isinstance(dataloader, loaders.BroadcastLoader):
+            return dataloader
+        if self._splits_loaders and trainer.state.fn != TrainerFn.PREDICTING:
+            epoch = trainer.fit_loop.epoch_progress.current.processed
+            is_training = not (trainer.evaluating or trainer.sanity_checking)
+            split = partial(loaders.split_by_data_rank, seed=self._sampler_seed, epoch=epoch, pad=is_training)
+            dataloader = split(dataloader, self.mesh)
+        loaders.seed_workers_by_data_rank(dataloader, self.mesh)
+        if self.broadcast_batches and self.mesh.peers is not None:
+            return loaders.BroadcastLoader(dataloader, self.mesh, self.root_device)
+        return dataloader
+
+    def apply_tensor_parallelism(self) -> None:
+        """Split the layers now. Under `fsdp="manual"`, call this in `configure_model` before `fully_shard`."""
+        module: Any = self.lightning_module
+        wanted = self.mesh.tensor_mesh, self.tensor_sequence_parallel, self.fsdp
+        gathered = autocast_dtype(self.precision_plugin) if self.fsdp is True else None
+        if "_seqpar_sharding" not in vars(module):
+            self.precision_plugin.convert_module(module)
+            shard = partial(shard_parameters, splits_sequence=self.tensor_sequence_parallel, fsdp=self.fsdp is True)
+            shard(module, self.mesh, self.root_device, gathered=gathered)
+            module._seqpar_sharding = wanted, gathered
+        elif module._seqpar_sharding not in ((wanted, gathered), (wanted, None)):
+            raise RuntimeError(
+                "This module's parameters are already sharded for another mesh or another mixed precision. Save a "
+                "checkpoint and load it into a new module."
+            )
+
+    @override
+    def setup(self, trainer: pl.Trainer) -> None:
+        module = self.lightning_module
+        assert module is not None and self.accelerator is not None
+        if not self.shards_parameters and "_seqpar_sharding" not in vars(module):
+            super().setup(trainer)
+            return
+        self.accelerator.setup(trainer)
+        self.apply_tensor_parallelism()
+        self.precision_plugin.convert_module(module).to(self.root_device)
+        if self.fsdp == "manual" and not any(isinstance(each, FSDPModule) for each in module.modules()):
+            raise ValueError("`fsdp='manual'` needs `configure_model` to call `fully_shard`, but nothing is sharded.")
+        self.gradient_sync = GradientSync(module, self.mesh)
+        # FSDP keeps buffers from one forward to the next, and training cannot use those of inference mode.
+        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+            self._swaps.set(loop, "inference_mode", False)
+        if trainer.state.fn == TrainerFn.FITTING:
+            self.setup_optimizers(trainer)
+            for optimizer in self.optimizers:
+                GroupsByMesh(optimizer)
+        self.setup_precision_plugin()
+        adapt_to_shards(self.precision_plugin, self._swaps)
+        # Before `on_after_backward`, which must see finished gradients as it does under DDP.
+        self._swaps.wrap(self.precision_plugin, self.gradient_sync.then, method="post_backward")
+
+    @override
+    def configure_ddp(self) -> None:
+        if self.world_size > 1:
+            super().configure_ddp()
+
+    @override
+    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
+        # Buffers that are not saved are derived ones, such as rotary tables that follow each data rank's own batch.
+        saved = model.state_dict().keys()
+        derived = [name for name, _ in model.named_buffers() if name not in saved]
+        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *derived]
+        self._swaps.set(model, "_ddp_params_and_buffers_to_ignore", ignored)
+        return DistributedDataParallel(model, **self._ddp_kwargs)
+
+    @override
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        # Not through DDP, whose forward may wait for data ranks that have no batch.
+        assert self.lightning_module is not None
+        with self.precision_plugin.val_step_context():
+            return self.lightning_module.validation_step(*args, **kwargs)
+
+    @override
+    def on_validation_start(self) -> None:
+        if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
+            self.model._sync_buffers()
+
+    @override
+    def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        if self.skips_reductions:
+            return tensor
+        # Lightning rounds the mean of integers down, and weights logged values by the mean of the ranks' sample counts.
+        is_mean = reduce_op in ("mean", "avg") and isinstance(tensor, Tensor) and not tensor.is_floating_point()
+        return super().reduce(tensor.float() if is_mean else tensor, group, reduce_op)
+
+    @contextmanager
+    @override
+    def block_backward_sync(self) -> Iterator[None]:
+        if self.gradient_sync is not None:
+            self.gradient_sync.is_blocked = True
+        try:
+            with super().block_backward_sync():
+                yield
+        finally:
+            if self.gradient_sync is not None:
+                self.gradient_sync.is_blocked = False
+
+    @override
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        if self.gradient_sync is not None:
+            self.gradient_sync.before_backward()
+
+    def release_parameters(self) -> None:
+        """Return parameters that FSDP has kept whole after a forward to their shards."""
+        if self.gradient_sync is not None:
+            self.gradient_sync.release_parameters()
+
+    @override
+    def load_model_state_dict(self, checkpoint: Any, strict: bool = True) -> None:
+        # Lightning restores weights before `setup`, and each rank should read only its own part.
+        if self.shards_parameters:
+            self.apply_tensor_parallelism()
+        super().load_model_state_dict(checkpoint, strict)
+
+    @override
+    def on_exception(self, exception: BaseException) -> None:
+        super().on_exception(exception)
+        # In training, all ranks stop on a signal together.
+        is_agreed = isinstance(exception, SIGTERMException) and not self.signals.stops_evaluation
+        self._has_failed = not is_agreed
+
+    @override
+    def teardown(self) -> None:
+        if (guard := vars(self).get("_guard")) is not None and self.world_size > 1:
+            if self._has_failed:
+                guard.fail()
+            else:
+                # Rank 0's process must not end while another data rank still has batches to go.
+                self.barrier()
+                guard.release()
+        if self.gradient_sync is not None and self.lightning_module is not None:
+            # Shards stay on their devices, where their meshes expect them.
+            self.gradient_sync.release_parameters()
+            self._swaps.set(self.lightning_module, "cpu", lambda: None)
+            self._swaps.set(self, "_optimizers", [])
+        super().teardown()
+        self._swaps.undo()
+        self._forget_run()
+
+    @override
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in super().__getstate__().items() if key != "_guard"} | {"mesh": Mesh()}
+
+
+def mesh_of(trainer: pl.Trainer) -> Mesh:
+    """Under any other strategy, every rank is a data rank with a context group of one."""
+    if isinstance(trainer.strategy, SequenceParallelStrategy):
+        return trainer.strategy.mesh
+    world = dist.group.WORLD if trainer.world_size > 1 and dist.is_initialized() else None
+    return Mesh(data=world, data_context=world)
+
+
+for _attention in ("auto", "ring", "ulysses", "hybrid"):
+    for _suffix, _start in (("", "popen"), ("_spawn", "spawn"), ("_notebook", "fork")):
+        StrategyRegistry.register(
+            ("seqpar" if _attention == "auto" else f"seqpar_{_attention}") + _suffix,
+            SequenceParallelStrategy,
+            description=f"Sequence parallelism with {_attention} attention, started by {_start}",
+            override=True,
+            attention=_attention,
+            start_method=_start,
+        )
