@@ -23,4 +23,6 @@ $(VENV)/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+# Only their models are tested. litgpt's pins clash with ours, and timm would bring a torchvision built for CUDA.
+	$(BIN)/pip install -q -c constraints.txt --no-deps litgpt timm
 	touch $@

@@ -16,12 +16,14 @@ from lightning_seqpar.layout.batch import Field
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.planning import plan_layout
 from lightning_seqpar.model_parallel.tensor_plan import sum_over_tensor_group
-from lightning_seqpar.models.plan import Gather, Split, Whole
+from lightning_seqpar.models.plan import Gather, Split, Stack, Whole
 from lightning_seqpar.rng.randomizer import Randomizer
 from lightning_seqpar.step.losses import chunked_cross_entropy
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
+from lightning_seqpar.step.requests import Attention
+from lightning_seqpar.step.running import ShardingMismatchError
 from lightning_seqpar.step.scope import current_shard
-from lightning_seqpar.step.sdpa import Attention, scaled_dot_product_attention
+from lightning_seqpar.step.sdpa import scaled_dot_product_attention
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.trainer.accelerator import NPUAccelerator
 from lightning_seqpar.trainer.checkpoints import consolidate_checkpoint
@@ -29,7 +31,6 @@ from lightning_seqpar.trainer.mixins import ChunkedLossMixin, ContextParallelAtt
 from lightning_seqpar.trainer.monitor import SequenceParallelMonitor
 from lightning_seqpar.trainer.rng_callback import RNGSyncCallback
 from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
-from lightning_seqpar.verify.check import ShardingMismatchError
 
 __all__ = [
     "Attention",
@@ -48,6 +49,7 @@ __all__ = [
     "Shard",
     "ShardingMismatchError",
     "Split",
+    "Stack",
     "TokenAccuracy",
     "TokenLoss",
     "Whole",

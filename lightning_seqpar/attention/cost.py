@@ -5,6 +5,7 @@ from typing import NamedTuple
 from lightning_seqpar.attention.schedule import schedule
 from lightning_seqpar.attention.ulysses import head_shares, kv_head_order
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach
 
 
@@ -15,7 +16,7 @@ class Heads(NamedTuple):
     value_size: int
 
 
-def pairs_computed(layout: Layout, reach: Reach, heads: int, ulysses_size: int, rank: int) -> int:
+def pairs_computed(layout: Layout, reach: Mask, heads: int, ulysses_size: int, rank: int) -> int:
     """Query-key pairs, over all heads."""
     ring_rank, index = divmod(rank, ulysses_size)
     own = head_shares(heads, 1, ulysses_size)[index][0]

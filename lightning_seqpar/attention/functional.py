@@ -14,6 +14,7 @@ from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.kernels.select import check_kernel_name
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach, Window
 from lightning_seqpar.rng.seeds import draw_seed
 
@@ -71,6 +72,7 @@ def hybrid_attention(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     attn_mask: Tensor | None = None,
+    visible: Mask | None = None,
     tensor_format: str = "bhsd",
     num_heads: int | None = None,
     kernel: str = "auto",
@@ -95,6 +97,7 @@ def hybrid_attention(
         dropout_p: Attention dropout, with a mask that differs between ranks.
         attn_mask: A boolean (True is visible) or additive mask over the whole rows, which applies as well:
             ``[S, S]``, ``[rows, S, S]`` or ``[rows, 1 or heads, S, S]``.
+        visible: The keys that each query sees, in place of ``is_causal`` and ``window``.
         tensor_format: ``"bhsd"``, ``"bshd"``, ``"sbhd"``, ``"sbh"`` or ``"thd"``, for the inputs and the result.
         num_heads: The number of query heads, which ``"sbh"`` does not show.
         kernel: The kernel's name, or ``"auto"``.
@@ -125,7 +128,7 @@ def hybrid_attention(
     seed = draw_seed("attention", dist.get_rank() if dist.is_initialized() else 0) if dropout_p else 0
     ring = Ring(
         layout=layout if chunk_size is None else layout.chunked(chunk_size),
-        reach=Reach.of(is_causal, window),
+        reach=visible or Reach.of(is_causal, window),
         group=group,
         members=range(layout.size),
         rank=group_rank(group),

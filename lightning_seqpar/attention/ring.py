@@ -19,7 +19,7 @@ from lightning_seqpar.kernels.select import select_kernel
 from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax, Sum
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.layout import Layout, ranges
-from lightning_seqpar.layout.reach import Reach
+from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.rng.seeds import derive_seed
 
 
@@ -28,7 +28,7 @@ class Ring:
     """One attention call on one rank."""
 
     layout: Layout
-    reach: Reach
+    reach: Mask
     group: Group
     members: range  # the ranks of `group` that make up this ring
     rank: int  # this rank's index in `members`

@@ -1,5 +1,6 @@
 """From a layout and a mask to what each rank sends and computes."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,7 +14,8 @@ import torch
 from lightning_seqpar.kernels.interface import Block, Blocks, banded
 from lightning_seqpar.kernels.runs import Runs
 from lightning_seqpar.layout.derived import Memoized
-from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.layout import Layout, Pieces
+from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach
 
 # K/V that a rank may have posted ahead, each way, in multiples of its own.
@@ -29,6 +31,15 @@ class Run(NamedTuple):
     place: int
     length: int
     slot: int
+
+
+class _Queries(NamedTuple):
+    """A run that sees the places from ``low`` to before ``high``, as far as ``reach`` allows."""
+
+    run: Run
+    low: int
+    high: int
+    reach: Reach
 
 
 @dataclass
@@ -84,18 +95,18 @@ class Schedule:
         return Blocks(filter(None, first)), Blocks(filter(None, second))
 
 
-def schedule(layout: Layout, reach: Reach, rank: int) -> Schedule:
-    return layout.derived(("schedule", reach, rank), lambda: _build(layout, reach, rank))
+def schedule(layout: Layout, mask: Mask, rank: int) -> Schedule:
+    return layout.derived(("schedule", mask, rank), lambda: _build(layout, mask, rank))
 
 
-def _build(layout: Layout, reach: Reach, rank: int) -> Schedule:
-    spans = layout.spans_of(rank)
+def _build(layout: Layout, mask: Mask, rank: int) -> Schedule:
+    spans, pieces = layout.spans_of(rank), layout.pieces
     table = np.stack([spans.piece, spans.place, spans.length, spans.slot], axis=1)
-    own = _by_piece(map(Run._make, table[layout.pieces.document[spans.piece] >= 0].tolist()))
-    local = Blocks(block for runs in own.values() for block in _local_blocks(runs, reach))
+    own = _by_piece(map(Run._make, table[pieces.document[spans.piece] >= 0].tolist()))
+    local = Blocks(block for runs in own.values() for block in _local_blocks(runs, mask, pieces))
 
     size, rounds = layout.size, []
-    exchanges = layout.derived(("exchanges", reach), lambda: _exchanges(layout, reach))
+    exchanges = layout.derived(("exchanges", mask), lambda: _exchanges(layout, mask))
     budget = BUDGET * layout.local_rows * layout.local_length
     for (offset, messages), posted in zip(exchanges, _posted(exchanges, size, budget), strict=True):
         source = (rank - offset) % size
@@ -103,12 +114,13 @@ def _build(layout: Layout, reach: Reach, rank: int) -> Schedule:
         for run in messages[source]:
             received.append(run._replace(slot=slot))
             slot += run.length
-        blocks = (block for piece, keys in _by_piece(received).items() for block in _blocks(own[piece], keys, reach))
+        by_piece = _by_piece(received).items()
+        blocks = (block for piece, keys in by_piece for block in _blocks(_queries(own[piece], mask, pieces), keys))
         rounds.append(Round((rank + offset) % size, messages[rank], source, received, Blocks(blocks), posted))
     return Schedule(local, rounds)
 
 
-def _exchanges(layout: Layout, reach: Reach) -> list[tuple[int, list[list[Run]]]]:
+def _exchanges(layout: Layout, mask: Mask) -> list[tuple[int, list[list[Run]]]]:
     """For each round, how far round the ring its messages go, and what each rank sends."""
     spans, pieces, size = layout.spans, layout.pieces, layout.size
     is_cut = (spans.length < pieces.length[spans.piece]) & (pieces.document[spans.piece] >= 0)
@@ -116,7 +128,7 @@ def _exchanges(layout: Layout, reach: Reach) -> list[tuple[int, list[list[Run]]]
     messages: defaultdict[int, list[list[Run]]] = defaultdict(lambda: [[] for _ in range(size)])
     for _, rows in groupby(table[np.argsort(table[:, 2])].tolist(), key=lambda row: row[1]):
         held = [(row[0], Run(*row[1:])) for row in rows]
-        for reader, read in _read_ranges(held, reach).items():
+        for reader, read in _read_ranges(held, mask, pieces).items():
             for owner, (piece, place, length, slot) in held:
                 for low, high in read if owner != reader else ():
                     first, stop = max(low, place), min(high, place + length)
@@ -132,15 +144,31 @@ def _exchanges(layout: Layout, reach: Reach) -> list[tuple[int, list[list[Run]]]
     return [exchange for exchange in exchanges if any(exchange[1])]
 
 
-def _read_ranges(held: list[tuple[int, Run]], reach: Reach) -> dict[int, list[list[int]]]:
+def _queries(runs: Iterable[Run], mask: Mask, pieces: Pieces) -> Iterator[_Queries]:
+    for run in runs:
+        if isinstance(mask, Reach):
+            yield _Queries(run, 0, sys.maxsize, mask)
+            continue
+        # From a token of the batch to its place in the planned rows.
+        shift = int(pieces.place[run.piece] - pieces.token[run.piece])
+        for band in mask.bands(run.place - shift, run.place - shift + run.length):
+            place = band.start + shift
+            part = Run(run.piece, place, band.stop - band.start, run.slot + place - run.place)
+            yield _Queries(part, band.low + shift, band.high + shift, band.reach)
+
+
+def _read_ranges(held: list[tuple[int, Run]], mask: Mask, pieces: Pieces) -> dict[int, list[list[int]]]:
     """The ranges of places in one document that each rank's queries see."""
-    start, stop = held[0][1].place, held[-1][1].place + held[-1][1].length
+    seen = []
+    for rank, whole in held:
+        for run, low, high, reach in _queries([whole], mask, pieces):
+            low = low if reach.left is None else max(low, run.place - reach.left)
+            high = high if reach.right is None else min(high, run.place + run.length + reach.right)
+            seen.append((low, high, rank))
     read: defaultdict[int, list[list[int]]] = defaultdict(list)
-    for rank, run in held:
-        low = start if reach.left is None else run.place - reach.left
-        high = stop if reach.right is None else run.place + run.length + reach.right
+    for low, high, rank in sorted(seen):
         if read[rank] and read[rank][-1][1] >= low:
-            read[rank][-1][1] = high
+            read[rank][-1][1] = max(high, read[rank][-1][1])
         else:
             read[rank].append([low, high])
     return read
@@ -168,22 +196,25 @@ def _posted(exchanges: list[tuple[int, list[list[Run]]]], size: int, budget: int
         yield index + int((np.cumsum(loads[index:], axis=0).max(axis=1) <= budget).sum())
 
 
-def _local_blocks(runs: list[Run], reach: Reach) -> list[Block]:
-    if reach.left is None and not reach.right:
+def _local_blocks(runs: list[Run], mask: Mask, pieces: Pieces) -> list[Block]:
+    if isinstance(mask, Reach) and mask.left is None and not mask.right:
         # A shard keeps a document's tokens in order, and without a window their distances do not matter.
         runs = [runs[0]._replace(length=_tokens(runs))]
-    return _blocks(runs, runs, reach)
+    return _blocks(_queries(runs, mask, pieces), runs)
 
 
-def _blocks(queries: list[Run], keys: list[Run], reach: Reach) -> list[Block]:
+def _blocks(queries: Iterable[_Queries], keys: list[Run]) -> list[Block]:
     blocks: list[Block] = []
-    for q in queries:
+    for q, low, high, reach in queries:
         row: list[Block] = []
         for k in keys:
-            ahead = q.place - k.place
+            first, stop = max(low, k.place), min(high, k.place + k.length)
+            ahead = q.place - first
             lower = None if reach.left is None else ahead - reach.left
             upper = None if reach.right is None else ahead + reach.right
-            if block := banded(q.slot, q.length, k.slot, k.length, lower, upper):
+            if first < stop and (
+                block := banded(q.slot, q.length, k.slot + first - k.place, stop - first, lower, upper)
+            ):
                 _append_joined(row, block)
         for block in row:
             _append_joined(blocks, block)

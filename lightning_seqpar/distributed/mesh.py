@@ -1,7 +1,8 @@
 """The data x context x tensor mesh, as one rank sees it."""
 
 import functools
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
@@ -10,7 +11,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import Backend
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from lightning_seqpar.distributed.collectives import Group, group_rank, group_size, raw_all_reduce
+from lightning_seqpar.distributed.collectives import Group, broadcast_object, group_rank, group_size, raw_all_reduce
+from lightning_seqpar.distributed.rendezvous import Rendezvous
 from lightning_seqpar.distributed.transfer import open_links
 
 
@@ -32,6 +34,14 @@ class Mesh:
     # What parameters are placed on. FSDP's mesh and the tensor mesh must be cut from one parent.
     fsdp_mesh: DeviceMesh | None = None
     tensor_mesh: DeviceMesh | None = None
+    # Where the context ranks meet before a collective that user code has led to.
+    rendezvous: Rendezvous | None = None
+    # FSDP frees weights between their uses, so none may be kept for later.
+    frees_weights: bool = False
+
+    def without_context(self) -> "Mesh":
+        """The mesh as code on whole sequences sees it: every rank of a context group does the same."""
+        return replace(self, context=None, rendezvous=None)
 
     @property
     def data_rank(self) -> int:
@@ -59,6 +69,21 @@ class Mesh:
 
     def __deepcopy__(self, memo: dict) -> "Mesh":
         return self
+
+
+class _NamedMesh(DeviceMesh):
+    """Also answers to the names of ``ModelParallelStrategy``'s mesh, so that code written for that one runs."""
+
+    def __getitem__(self, names: Any) -> DeviceMesh:
+        return super().__getitem__(
+            tuple(_ALIASES.get(name, name) for name in ([names] if isinstance(names, str) else names))
+        )
+
+    def get_group(self, mesh_dim: Any = None) -> Any:
+        return super().get_group(_ALIASES.get(mesh_dim, mesh_dim))
+
+
+_ALIASES = {"data_parallel": "data_context", "tensor_parallel": "tensor"}
 
 
 def divisors(number: int) -> list[int]:
@@ -92,7 +117,13 @@ def build_mesh(
             f"`fsdp_shard_size={shard_size}` does not divide the {replicas} data x context ranks. "
             f"Choose from {divisors(replicas)}."
         )
-    return _build_mesh(dist.group.WORLD, device, shape, shard_size or replicas, timeout)
+    mesh = _build_mesh(dist.group.WORLD, device, shape, shard_size or replicas, timeout)
+    if mesh.context is None:
+        return mesh
+    prefix = f"seqpar/{broadcast_object(uuid.uuid4().hex, mesh.context)}"
+    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+    patience = timeout or dist.default_pg_timeout
+    return replace(mesh, rendezvous=Rendezvous(store, mesh.context_rank, mesh.context_size, patience))
 
 
 # Process groups hold sockets and device memory until the job ends, so later Trainers reuse them.
@@ -142,6 +173,7 @@ def _build_mesh(
         raw_all_reduce(torch.zeros(1, device=device), group)
     if context_size > 1:
         open_links(in_use["context"], device)
+    device_mesh.__class__ = _NamedMesh
     return Mesh(**in_use, device_mesh=device_mesh, fsdp_mesh=fsdp_mesh, tensor_mesh=tensor_mesh)
 
 

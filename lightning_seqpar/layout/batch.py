@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 
 from lightning_seqpar.layout.documents import Documents
+from lightning_seqpar.layout.fields import CUMULATIVE_LENGTHS, IGNORE_INDEX, LOSS_MASKS, PER_TOKEN, TARGETS, TOKENS
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import Path, leaves
-
-IGNORE_INDEX = -100
 
 
 @dataclass(frozen=True)
@@ -30,15 +29,8 @@ class Field:
     shift: bool = False
 
 
-# A `None` in the mapping keeps that field whole.
-BatchSpec = Literal["auto", "manual"] | Mapping[Any, Field | None]
-
-_ANCHORS = ("input_ids", "inputs_embeds")
-_TARGETS = ("labels", "shift_labels")
-_LOSS_MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-_MASKS = ("token_type_ids", "seq_idx", "special_tokens_mask", *_LOSS_MASKS)
-_PER_TOKEN = (*_ANCHORS, *_TARGETS, *_MASKS, "attention_mask", "position_ids")
-CUMULATIVE_LENGTHS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k")
+# Under "auto" the step gets the whole batch. A `None` in the mapping keeps that field whole.
+BatchSpec = Literal["auto", "shard", "manual"] | Mapping[Any, Field | None]
 
 
 @dataclass
@@ -60,21 +52,11 @@ class Sequences:
     @cached_property
     def on_host(self) -> dict[str, Any]:
         """The fields that describe documents and targets."""
-        known = {name: x for name, x in self.known.items() if name not in _ANCHORS}
-        # A full mask is large, and nothing on the host reads its values.
-        small = [name for name, x in known.items() if isinstance(x, Tensor) and (x.ndim < 3 or name == "position_ids")]
-        return known | dict(zip(small, self.host.read_all([known[name] for name in small]), strict=True))
+        return _on_host({name: x for name, x in self.known.items() if name not in TOKENS}, self.host)
 
     @cached_property
     def documents(self) -> Documents:
-        mask = self.on_host.get("attention_mask")
-        if mask is not None and mask.ndim > 2:
-            # A full mask says all there is to say, as it does in transformers.
-            return Documents.read(self.shape)
-        offsets = [torch.as_tensor(self.on_host[name]) for name in CUMULATIVE_LENGTHS if name in self.on_host]
-        if any(not torch.equal(other.flatten(), offsets[0].flatten()) for other in offsets[1:]):
-            raise ValueError("The batch's cumulative lengths differ between queries and keys, which is not supported.")
-        return Documents.read(self.shape, mask, self.on_host.get("position_ids"), offsets[0] if offsets else None)
+        return read_documents(self.shape, self.on_host, self.host)
 
     @property
     def labels(self) -> Tensor | None:
@@ -82,14 +64,6 @@ class Sequences:
         labels = self.known.get("labels")
         per_token = labels is not None and self.paths["labels"] in self.fields and labels.shape == self.shape
         return labels if per_token and labels is not None and not labels.is_floating_point() else None
-
-    def refuse_targets_on_padding(self, labels: Tensor) -> None:
-        mask = self.on_host.get("attention_mask")
-        if mask is not None and mask.shape == labels.shape and bool((labels[mask == 0] != IGNORE_INDEX).any()):
-            raise ValueError(
-                "`labels` has targets where `attention_mask` is 0, and padding cannot be trained on. "
-                "Set them to -100: `labels = labels.masked_fill(attention_mask == 0, -100)`."
-            )
 
     def target_masks(self) -> list[Tensor]:
         """``[rows, length]`` host masks of the tokens that a loss may plausibly count, likeliest first."""
@@ -100,7 +74,7 @@ class Sequences:
         if labels is not None:
             masks += [self.documents.shift(labels != IGNORE_INDEX, False), labels != IGNORE_INDEX]
         # Fields that a step multiplies its loss by.
-        named = [path for name, path in self.paths.items() if name in _LOSS_MASKS]
+        named = [path for name, path in self.paths.items() if name in LOSS_MASKS]
         for path, (x, field) in self.fields.items():
             if x.shape == self.shape and (path in named or field.shift):
                 chosen = self.host.read(x) != field.fill
@@ -108,15 +82,41 @@ class Sequences:
         return [mask & real for mask in [*masks, self.documents.shift(real, False), real]]
 
 
+def _on_host(fields: Mapping[str, Any], host: HostCopies) -> dict[str, Any]:
+    # A full mask is large, and nothing on the host reads its values.
+    small = [name for name, x in fields.items() if isinstance(x, Tensor) and (x.ndim < 3 or name == "position_ids")]
+    return {**fields, **dict(zip(small, host.read_all([fields[name] for name in small]), strict=True))}
+
+
+def read_documents(shape: tuple[int, int], fields: Mapping[str, Any], host: HostCopies) -> Documents:
+    """The documents and padding that a batch's fields, or a model's arguments, describe."""
+    names = ("attention_mask", "position_ids", *CUMULATIVE_LENGTHS)
+    fields = _on_host({name: fields[name] for name in names if fields.get(name) is not None}, host)
+    mask = fields.get("attention_mask")
+    if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
+        # A full mask says all there is to say, as it does in transformers.
+        return Documents.read(shape)
+    offsets = [torch.as_tensor(fields[name]) for name in CUMULATIVE_LENGTHS if name in fields]
+    if any(not torch.equal(other.flatten(), offsets[0].flatten()) for other in offsets[1:]):
+        raise ValueError("The batch's cumulative lengths differ between queries and keys, which is not supported.")
+    positions = fields.get("position_ids")
+    return Documents.read(
+        shape, mask, positions[None] if getattr(positions, "ndim", 0) == 1 else positions, *offsets[:1]
+    )
+
+
 def find_sequences(batch: Any, spec: BatchSpec, host: HostCopies | None = None) -> list[Sequences]:
     """The sets of per-token fields in a batch. There are none in a batch of strings."""
     if spec == "manual":
         return []
-    if spec != "auto" and not (isinstance(spec, Mapping) and all(isinstance(f, Field | None) for f in spec.values())):
-        raise ValueError(f"`batch_spec` must be 'auto', 'manual' or a dict of `Field` or None, but it is {spec!r}.")
+    is_dict = isinstance(spec, Mapping) and all(isinstance(field, Field | None) for field in spec.values())
+    if spec not in ("auto", "shard") and not is_dict:
+        raise ValueError(
+            f"`batch_spec` must be 'auto', 'shard', 'manual' or a dict of `Field` or None, but it is {spec!r}."
+        )
     found = {path: leaf for path, leaf in leaves(batch) if leaf is not None}
     declared = _declared(found, spec) if isinstance(spec, Mapping) else {}
-    anchors = _anchors(found, declared, spec == "auto")
+    anchors = _anchors(found, declared, spec)
     members: dict[Path, list[Path]] = {anchor: [] for anchor in anchors}
     for path in found:
         owners = [anchor for anchor, prefix in anchors.items() if _belongs(path, anchor, prefix)]
@@ -127,7 +127,7 @@ def find_sequences(batch: Any, spec: BatchSpec, host: HostCopies | None = None) 
             raise ValueError(f"The batch has several sets of sequences, and {_show(path)} is beside none of them.")
     host = host or HostCopies()
     return [
-        _sequences(anchor, prefix, {path: found[path] for path in members[anchor]}, declared, spec == "auto", host)
+        _sequences(anchor, prefix, {path: found[path] for path in members[anchor]}, declared, spec, host)
         for anchor, prefix in anchors.items()
     ]
 
@@ -147,22 +147,25 @@ def _declared(found: dict[Path, Any], spec: Mapping[Any, Field | None]) -> dict[
     return declared
 
 
-def _anchors(found: dict[Path, Any], declared: dict[Path, Field | None], is_auto: bool) -> dict[Path, str]:
+def _anchors(found: dict[Path, Any], declared: dict[Path, Field | None], spec: BatchSpec) -> dict[Path, str]:
     """The field that gives each set its shape, and the prefix that the set's names share."""
     anchors: dict[tuple[Path, str], Path] = {}
     for path, leaf in found.items():
-        for name in _ANCHORS:
+        for name in TOKENS:
             if path and str(path[-1]).endswith(name) and declared.get(path, Field()) is not None:
-                if not isinstance(leaf, Tensor) or leaf.ndim < 2:
+                if isinstance(leaf, Tensor) and leaf.ndim >= 2:
+                    anchors.setdefault((path[:-1], path[-1].removesuffix(name)), path)
+                elif spec != "auto":
                     shown = tuple(leaf.shape) if isinstance(leaf, Tensor) else type(leaf).__name__
                     raise ValueError(f"{_show(path)} must be a [rows, length] tensor, but it is {shown}.")
-                anchors.setdefault((path[:-1], path[-1].removesuffix(name)), path)
     if anchors:
         return {path: prefix for (_, prefix), path in anchors.items()}
-    if not is_auto:
+    if isinstance(spec, Mapping):
         return dict.fromkeys([path for path, field in declared.items() if field is not None][:1], "")
     shaped = [path for path, leaf in found.items() if isinstance(leaf, Tensor) and leaf.ndim >= 2]
     if named := [path for path in shaped if not all(isinstance(key, int) for key in path)]:
+        if spec == "auto":
+            return {}
         raise ValueError(
             f"The batch has no `input_ids`, so it is not clear which of {', '.join(map(_show, named))} are per token. "
             f"Name them, as in `batch_spec = {{{_show(named[0])}: Field()}}`, or set `batch_spec = 'manual'`."
@@ -185,7 +188,7 @@ def _sequences(
     prefix: str,
     members: dict[Path, Any],
     declared: dict[Path, Field | None],
-    is_auto: bool,
+    spec: BatchSpec,
     host: HostCopies,
 ) -> Sequences:
     shape = rows_and_length(members[anchor], (declared.get(anchor) or Field()).dim)
@@ -198,23 +201,25 @@ def _sequences(
         fits = isinstance(leaf, Tensor) and leaf.shape[:2] == shape
         if not is_named and fits and path == list(members)[-1] != anchor and leaf.dtype == torch.int64:
             name = "labels"
-        if name in (*_PER_TOKEN, *CUMULATIVE_LENGTHS):
-            sequences.paths[name], sequences.known[name] = path, leaf
         if path in declared:
             field = declared[path]
             if field is not None and rows_and_length(leaf, field.dim) != shape:
                 raise _misfit(path, leaf, anchor, shape)
-        elif name in _PER_TOKEN:
+        elif name in PER_TOKEN:
             field = _known_field(name, leaf, shape)
             if field is None and not _may_stay_whole(name, leaf, shape):
+                if spec == "auto":
+                    continue
                 raise _misfit(path, leaf, anchor, shape)
-        elif fits and is_auto and is_named and name not in CUMULATIVE_LENGTHS:
+        elif fits and spec == "shard" and is_named and name not in CUMULATIVE_LENGTHS:
             raise ValueError(
                 f"The batch field {_show(path)} has shape {tuple(leaf.shape)}, so it may or may not be per token. "
                 f"Say which: `batch_spec = {{{_show(path)}: Field()}}` shards it, and `None` there keeps it whole."
             )
         else:
-            field = Field() if fits and is_auto and not is_named else None
+            field = Field() if fits and not isinstance(spec, Mapping) and not is_named else None
+        if name in (*PER_TOKEN, *CUMULATIVE_LENGTHS):
+            sequences.paths[name], sequences.known[name] = path, leaf
         if field is not None:
             sequences.fields[path] = leaf, field
     return sequences
@@ -227,7 +232,7 @@ def _known_field(name: str, leaf: Any, shape: tuple[int, int]) -> Field | None:
         return Field(leaf.ndim - 1) if leaf.shape[-2:] in (shape, (1, shape[1])) and leaf.ndim < 4 else None
     if leaf.shape[:2] != shape or (name == "attention_mask" and leaf.ndim > 2):
         return None
-    return Field(fill=IGNORE_INDEX if name in _TARGETS and not leaf.is_floating_point() else 0)
+    return Field(fill=IGNORE_INDEX if name in TARGETS and not leaf.is_floating_point() else 0)
 
 
 def _may_stay_whole(name: str, leaf: Any, shape: tuple[int, int]) -> bool:

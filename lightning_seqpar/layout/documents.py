@@ -13,7 +13,7 @@ from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.planning import plan_layout
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Documents:
     real: np.ndarray  # [rows, length]: not padding
     begins: np.ndarray  # [rows, length]: a document's first token
@@ -47,8 +47,38 @@ class Documents:
         return cls(real, (begins & real) | opens)
 
     @property
+    def shape(self) -> tuple[int, int]:
+        return self.real.shape[0], self.real.shape[1]
+
+    @cached_property
     def is_packed(self) -> bool:
         return bool((self.begins.sum(1) > 1).any())
+
+    @cached_property
+    def is_plain(self) -> bool:
+        """Whether each row is one document with no padding."""
+        return bool(self.real.all()) and not self.is_packed
+
+    @cached_property
+    def has_equal_rows(self) -> bool:
+        return bool((self.real == self.real[0]).all() and (self.begins == self.begins[0]).all())
+
+    def equals(self, other: "Documents") -> bool:
+        return self is other or (np.array_equal(self.real, other.real) and np.array_equal(self.begins, other.begins))
+
+    @cached_property
+    def ends(self) -> np.ndarray:
+        """``[rows, length]``: the next token is not in this one's document."""
+        is_last = np.roll(self.begins | ~self.real, -1, axis=1) | ~self.real
+        is_last[:, -1] = True
+        return is_last
+
+    @cached_property
+    def extents(self) -> tuple[np.ndarray, np.ndarray]:
+        """``[rows, length]``: where in its row each token's document has its first token, and its last."""
+        index = np.arange(self.shape[1])
+        last = np.minimum.accumulate(np.where(self.ends, index, self.shape[1])[:, ::-1], axis=1)[:, ::-1]
+        return np.maximum.accumulate(self.begins * index, axis=1), last
 
     @cached_property
     def numbers(self) -> np.ndarray:
@@ -63,15 +93,11 @@ class Documents:
 
     def positions(self, device: torch.device) -> Tensor:
         """From 0 in each packed document. Rows that are not packed count their padding too, as transformers does."""
-        index = np.arange(self.real.shape[1])
-        starts = np.maximum.accumulate(self.begins * self.is_packed * index, axis=1)
-        return to_device(index - starts, device)
+        return to_device(np.arange(self.shape[1]) - self.extents[0] * self.is_packed, device)
 
     def shift(self, x: Tensor, fill: float, dim: int = 1) -> Tensor:
         """Give each token the next one's value, and ``fill`` where the next is not in its document."""
-        is_last = np.roll(self.begins | ~self.real, -1, axis=1) | ~self.real
-        is_last[:, -1] = True
-        last = to_device(is_last, x.device)
+        last = to_device(self.ends, x.device)
         axes = (int(dim == 0), dim)
         by_row = x.movedim(axes, (0, 1)).roll(-1, 1)
         return by_row.masked_fill(last.view(*last.shape, *[1] * (x.ndim - 2)), fill).movedim((0, 1), axes)

@@ -24,7 +24,7 @@ class HostCopies:
 
     def add(self, x: Tensor, copy: Tensor) -> None:
         # An inference tensor has no version to show a change.
-        if not x.is_cpu and not x.is_inference():
+        if not x.is_cpu and not x.is_inference() and not x.requires_grad:
             self._copies[id(x)] = x, x._version, copy
 
     def upload(self, copy: Tensor, device: torch.device) -> Tensor:
@@ -35,8 +35,16 @@ class HostCopies:
 
     def nearest(self, x: Tensor) -> Tensor:
         """The host's copy if there is one, and otherwise ``x``."""
-        _, version, copy = self._copies.get(id(x), (x, None, x))
-        return copy if version is not None and version == x._version else x
+        base = x if id(x) in self._copies or x._base is None else x._base
+        _, version, copy = self._copies.get(id(base), (x, None, x))
+        if version is None or version != x._version:
+            return x
+        if base is x:
+            return copy
+        # A slice or a view, such as `labels[:, 1:]`, is the same view of the copy.
+        if x.dtype != base.dtype or base.stride() != copy.stride():
+            return x
+        return copy.as_strided(x.shape, x.stride(), copy.storage_offset() + x.storage_offset() - base.storage_offset())
 
     def read(self, x: Tensor) -> Tensor:
         return self.read_all([x])[0]

@@ -86,10 +86,10 @@ class Layout(Memoized):
     @property
     def is_plain(self) -> bool:
         """Whether one rank holds everything, and each row is one document with no padding."""
-        return self.size == 1 and len(self.pieces.place) == self.document_count == self.rows and self._keeps_shape
+        return self.size == 1 and len(self.pieces.place) == self.document_count == self.rows and self.keeps_shape
 
     @property
-    def _keeps_shape(self) -> bool:
+    def keeps_shape(self) -> bool:
         return self.local_shape == (self.rows, self.length)
 
     def spans_of(self, rank: int) -> Spans:
@@ -132,9 +132,9 @@ class Layout(Memoized):
         ``[rows x length, ...]`` tensor works too.
         """
         flat, restore = _flatten(x, dim, row_dim, (self.rows, self.length), "the whole batch's")
-        if self.size == 1 and self._keeps_shape:
+        if self.size == 1 and self.keeps_shape:
             return restore(flat, self.local_shape)
-        return restore(_take(flat, self.tokens(rank, x.device).flatten(), fill), self.local_shape)
+        return restore(take_rows(flat, self.tokens(rank, x.device).flatten(), fill), self.local_shape)
 
     def unshard(self, shards: Sequence[Tensor], dim: int = 1, *, fill: float = 0, row_dim: int | None = None) -> Tensor:
         """Put every rank's shard back into the original rows, order and length. Removed padding becomes ``fill``."""
@@ -142,16 +142,21 @@ class Layout(Memoized):
             raise ValueError(f"This layout has {self.size} ranks, but {len(shards)} shards were given.")
         flats, restores = zip(*(_flatten(x, dim, row_dim, self.local_shape, "a shard's") for x in shards), strict=True)
         device = shards[0].device
+        slots = self.derived(("slots", device), lambda: to_device(self.slots().flatten(), device))
+        return restores[0](take_rows(torch.cat(flats), slots, fill), (self.rows, self.length))
 
-        def slots() -> Tensor:
-            tokens = torch.cat([self.tokens(rank).flatten() for rank in range(self.size)])
-            # Added slots, at -1, land in a spare last entry.
-            slot_of = tokens.new_full((self.rows * self.length + 1,), -1)
-            slot_of[tokens] = torch.arange(len(tokens), device="cpu")
-            return to_device(slot_of[:-1], device)
+    def slots(self) -> Tensor:
+        """``[rows, length]`` on the host: each token's slot, counting through all ranks' shards; -1 if removed."""
 
-        whole = _take(torch.cat(flats), self.derived(("slots", device), slots), fill)
-        return restores[0](whole, (self.rows, self.length))
+        def build() -> Tensor:
+            spans = Spans(*(column[self.pieces.token[self.spans.piece] >= 0] for column in self.spans))
+            tokens = self.pieces.token[spans.piece] + spans.place - self.pieces.place[spans.piece]
+            first = spans.rank * self.local_rows * self.local_length + spans.slot
+            slots = np.full(self.rows * self.length, -1)
+            slots[ranges(tokens, spans.length)] = ranges(first, spans.length)
+            return torch.from_numpy(slots).view(self.rows, self.length)
+
+        return self.derived("slots", build)
 
     def merged(self, factor: int) -> "Layout":
         """The layout in which each ``factor`` neighbouring ranks have pooled their tokens."""
@@ -186,7 +191,8 @@ class Layout(Memoized):
         return self.derived(("chunked", chunk), build)
 
 
-def _take(flat: Tensor, index: Tensor, fill: float) -> Tensor:
+def take_rows(flat: Tensor, index: Tensor, fill: float) -> Tensor:
+    """The rows at ``index``, with ``fill`` where that is negative."""
     missing = (index < 0).view(-1, *[1] * (flat.ndim - 1))
     return flat.index_select(0, index.clamp(min=0)).masked_fill_(missing, fill)
 

@@ -9,18 +9,18 @@ from lightning_seqpar.layout.layout import Layout, Pieces, cut_spans
 from lightning_seqpar.layout.reach import Reach, Window
 
 # Ascending starts in a row, and the rank that each run goes to.
-Runs = tuple[np.ndarray, np.ndarray]
+RankRuns = tuple[np.ndarray, np.ndarray]
 
 
-def _contiguous(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> Runs:
+def _contiguous(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
     return np.arange(size) * (lengths.sum() // size), np.arange(size)
 
 
-def _zigzag(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> Runs:
+def _zigzag(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
     return _varlen(lengths.sum(keepdims=True), is_document, size, reach)
 
 
-def _varlen(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> Runs:
+def _varlen(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
     ranks = np.arange(size)
     base, left_over = np.divmod(lengths[:, None], size)
     # Dealing carries on from piece to piece, so the ranks' totals come out equal.
@@ -30,13 +30,13 @@ def _varlen(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reac
     return np.cumsum(chunks) - chunks, np.tile(np.concatenate([ranks, ranks[::-1]]), len(lengths))
 
 
-def _balanced(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> Runs:
+def _balanced(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
     if reach == Reach(right=0) and is_document[0] and lengths[1:].sum() < size:
         return _zigzag(lengths, is_document, size, reach)
     return balanced_runs(lengths, is_document, size, reach)
 
 
-PLANNERS: dict[str, Callable[[np.ndarray, np.ndarray, int, Reach], Runs]] = {
+PLANNERS: dict[str, Callable[[np.ndarray, np.ndarray, int, Reach], RankRuns]] = {
     "contiguous": _contiguous,
     "zigzag": _zigzag,
     "varlen": _varlen,
@@ -91,6 +91,19 @@ def plan_layout(
     pieces = Pieces(np.cumsum(lengths) - lengths, lengths, tokens, np.where(is_document, is_document.cumsum() - 1, -1))
     spans = cut_spans(pieces, np.concatenate(places), np.concatenate(ranks), size)
     return Layout(kind, size, (len(doc_lengths), length), (len(rows), local_length), pieces, spans)
+
+
+def layout_of_owners(owners: np.ndarray, rows: int, size: int) -> Layout:
+    """The layout of ``rows`` documents that each give their ``i``-th token to rank ``owners[i]``."""
+    length, counts = len(owners), np.bincount(owners, minlength=size)
+    local_length = int(counts.max())
+    slots = np.tile(np.concatenate([owners, np.repeat(np.arange(size), local_length - counts)]), rows)
+    table = np.array([[(length, row * length, row), (size * local_length - length, -1, -1)] for row in range(rows)])
+    lengths, tokens, documents = table[table[..., 0] > 0].T
+    pieces = Pieces(np.cumsum(lengths) - lengths, lengths, tokens, documents)
+    starts = np.flatnonzero(np.diff(slots, prepend=-1))
+    spans = cut_spans(pieces, starts, slots[starts], size)
+    return Layout("joint", size, (rows, length), (rows, local_length), pieces, spans)
 
 
 def _padded_rows(

@@ -42,6 +42,43 @@ def map_tensors(node: Any, function: Callable[[Tensor], Any]) -> Any:
     return rebuild(node, {path: new for path, old, new in mapped if new is not old})
 
 
+def copy_containers(node: Any, function: Callable[[Path, Any], Any], path: Path = ()) -> Any:
+    """A copy of every container, empty ones too, with ``function(path, leaf)`` for each leaf."""
+    children = _children(node)
+    if children is None:
+        return function(path, copy.copy(node) if isinstance(node, list) else node)
+    copies = {key: copy_containers(child, function, (*path, key)) for key, child in children.items()}
+    return _with_children(node, children, copies)
+
+
+def write_leaf(node: Any, source: Any, path: Path) -> None:
+    """Make ``node`` hold what ``source`` holds at ``path``, by changing the last mapping or list on the way there."""
+    target = None
+    for key in path:
+        children, source = _children(node) or {}, (_children(source) or {})[key]
+        if isinstance(node, MutableMapping | list):
+            target = node, key, source
+        if key not in children:
+            break
+        node = children[key]
+    if target is not None:
+        container, key, value = target
+        container[slice(key, key + 1) if isinstance(container, list) else key] = (
+            [value] if isinstance(container, list) else value
+        )
+
+
+def with_lookups(node: MutableMapping, lookups: Mapping[str, Callable[[], Any]]) -> MutableMapping:
+    """A copy that answers ``node[key]`` for these further keys, but does not list them, so ``**node`` is as it was."""
+    if type(node) is dict or not hasattr(node, "__dict__"):
+        node = _opened(type(node))(node)
+    else:
+        node = copy.copy(node)
+        node.__class__ = _opened(type(node))
+    vars(node)["_lookups"] = lookups
+    return node
+
+
 def rebuild(node: Any, changes: Mapping[Path, Any], attributes: Mapping[Path, dict[str, Any]] | None = None) -> Any:
     """A copy with other leaves, and with attributes set on some of its containers. The original stays as it is.
 
@@ -105,6 +142,23 @@ def _opened(kind: type) -> type:
         children = _children(node) or {}
         if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields"):
             return functools.partial(kind, **children), ()
-        return kind, (kind(node),)
+        return kind, (children if isinstance(node, Mapping) else kind(node),)
 
-    return type(kind.__name__, (kind,), {"__reduce_ex__": pickle_as_base})
+    def look_up(node: Any, key: Any) -> Any:
+        return vars(node).get("_lookups", {})[key]()
+
+    def copy_with_attributes(node: Any) -> Any:
+        copied = dict.__new__(type(node)) if isinstance(node, dict) else object.__new__(type(node))
+        vars(copied).update({name: copy.copy(value) for name, value in vars(node).items()} | _lasting(node))
+        copied.update(node)
+        return copied
+
+    methods: dict[str, Any] = {"__reduce_ex__": pickle_as_base}
+    if issubclass(kind, MutableMapping):
+        methods |= {"__missing__": look_up, "__copy__": copy_with_attributes}
+    return type(kind.__name__, (kind,), methods)
+
+
+def _lasting(node: Any) -> dict[str, Any]:
+    """Layouts are known by identity, so a copy of a batch keeps the same ones."""
+    return {name: value for name, value in vars(node).items() if name in ("layout", "layouts")}

@@ -1,36 +1,37 @@
 """Cross-entropy from hidden states, one chunk of logits at a time."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from lightning_seqpar.distributed.collectives import group_rank, group_size, raw_all_gather, raw_all_reduce
 from lightning_seqpar.kernels.cpu import fast_cpu_dtype
 from lightning_seqpar.kernels.matmul import add_matmul, wide_matmul
 from lightning_seqpar.kernels.sums import accumulation_dtype
-from lightning_seqpar.loss.counted import Counted
 from lightning_seqpar.loss.head import Head, LossOptions, TokenScores
 from lightning_seqpar.loss.softmax import score_chunk
 
 
 def score_tokens(
-    hidden: Tensor, head: Head, counted: Counted, weights: Tensor | None, options: LossOptions
+    hidden: Tensor, head: Head, targets: Tensor, weights: Tensor | None, options: LossOptions
 ) -> TokenScores:
-    """Score the counted tokens. Giving their weights now saves backward from computing the logits again."""
-    if hidden.shape[:-1] != counted.mask.shape:
-        raise ValueError(
-            f"Hidden states of shape {tuple(hidden.shape)} do not fit targets of {tuple(counted.mask.shape)}."
-        )
-    hidden = counted.select(hidden.reshape(-1, hidden.shape[-1]))
-    sweep = _Sweep(head, counted, options, hidden)
-    if head.forward is not None:
-        loss, *statistics = sweep.through_module(hidden, weights)
-    else:
-        loss, *statistics = _Chunked.apply(sweep, weights, torch.is_grad_enabled(), hidden, head.weight, head.bias)
-    return TokenScores(counted.spread(loss) if weights is None else loss, *map(counted.spread, statistics))
+    """Score ``[tokens, size]`` hidden states. Giving their weights now saves backward from making the logits again."""
+    sweep = _Sweep(head, targets, options, hidden)
+    return TokenScores(*_Chunked.apply(sweep, weights, torch.is_grad_enabled(), hidden, head.weight, head.bias))
+
+
+def map_chunks(function: Callable[..., Any], size: int, *tensors: Tensor) -> Any:
+    """Apply a function to a few rows at a time, and join its results. Backward runs it again, so nothing is kept."""
+    results = [
+        checkpoint(function, *chunk, use_reentrant=False)
+        for chunk in zip(*(x.split(size) for x in tensors), strict=True)
+    ]
+    return tree_map(lambda *parts: torch.cat(parts), *results)
 
 
 def score_logits(logits: Tensor, targets: Tensor, options: LossOptions) -> TokenScores:
@@ -41,7 +42,8 @@ def score_logits(logits: Tensor, targets: Tensor, options: LossOptions) -> Token
     return TokenScores(loss, (lse - chosen).detach(), logits.argmax(-1) == targets)
 
 
-def _vocabulary(head: Head) -> slice:
+def vocabulary_of(head: Head) -> slice:
+    """From this rank's first class to the end of the whole vocabulary."""
     if head.vocabulary is not None or head.vocab_group is None:
         return head.vocabulary or slice(0, len(head.weight))
     sizes = raw_all_gather(torch.full((1,), len(head.weight), device=head.weight.device), 0, head.vocab_group).tolist()
@@ -58,9 +60,9 @@ class _Product(NamedTuple):
 class _Sweep:
     """One pass over the chunks: always their scores, and their gradients when told each token's weight."""
 
-    def __init__(self, head: Head, counted: Counted, options: LossOptions, hidden: Tensor) -> None:
-        self.head, self.options, self.vocabulary = head, options, _vocabulary(head)
-        self.targets = counted.classes(self.vocabulary.stop)
+    def __init__(self, head: Head, targets: Tensor, options: LossOptions, hidden: Tensor) -> None:
+        self.head, self.options, self.vocabulary = head, options, vocabulary_of(head)
+        self.targets = targets
         device = hidden.device
         self.dtype = torch.promote_types(hidden.dtype, head.weight.dtype)
         if torch.is_autocast_enabled(device.type) and self.dtype != torch.float64:
@@ -69,19 +71,6 @@ class _Sweep:
         # Every rank of the vocabulary's group must cut the same chunks.
         classes = -(-self.vocabulary.stop // group_size(head.vocab_group))
         self.chunk = options.chunk_for(len(self.targets), classes, device)
-
-    def through_module(self, hidden: Tensor, weights: Tensor | None) -> TokenScores:
-        head = self.head
-
-        def score(part: Tensor, targets: Tensor) -> TokenScores:
-            assert head.forward is not None
-            logits = head.forward(part) * (head.scale / (head.softcap or 1.0))
-            return score_logits(logits.tanh() * head.softcap if head.softcap else logits, targets, self.options)
-
-        chunks = zip(hidden.split(self.chunk), self.targets.split(self.chunk), strict=True)
-        scored = [checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks]
-        loss, *statistics = map(torch.cat, zip(*scored, strict=True))
-        return TokenScores(loss if weights is None else (loss * weights).sum(), *statistics)
 
     def run(
         self, inputs: tuple[Tensor, Tensor, Tensor | None], weights: Tensor | None, needed: tuple[bool, ...]

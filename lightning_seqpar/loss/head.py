@@ -1,11 +1,10 @@
 """What a loss is told: the head that makes the logits, and how to score them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
 from lightning_seqpar.distributed.collectives import Group
@@ -25,14 +24,10 @@ class Head:
     vocab_group: Group = None
     # From this rank's first class to the end of the whole vocabulary, where that is known without asking them.
     vocabulary: slice | None = None
-    # Stands in for the weight and bias when the head is more than a linear layer, as with LoRA.
-    forward: Callable[[Tensor], Tensor] | None = None
 
     @classmethod
-    def of(cls, module: Any, forward: Callable[[Tensor], Tensor]) -> "Head":
-        weight, bias = module.weight, getattr(module, "bias", None)
-        if type(module).forward is not nn.Linear.forward:
-            return cls(weight, forward=forward)
+    def of(cls, weight: Tensor, bias: Tensor | None) -> "Head":
+        """A linear layer's, whose vocabulary tensor parallelism may have split."""
         if not isinstance(weight, DTensor):
             return cls(weight, bias)
         if weight.device_mesh.mesh_dim_names != ("tensor",) or weight.placements != (Shard(0),):
@@ -73,7 +68,7 @@ class LossOptions:
 
 
 class TokenScores(NamedTuple):
-    """For each token: zero or False where there is no target."""
+    """One entry for each token."""
 
     # With weights, their scalar sum; otherwise one for each token. Differentiable.
     loss: Tensor

@@ -12,8 +12,11 @@ from torch import Tensor, nn
 from lightning_seqpar.distributed import tensor_ops as ops
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size
 from lightning_seqpar.distributed.gradients import local
-from lightning_seqpar.layout.tree import leaves, rebuild
+from lightning_seqpar.layout.tree import rebuild
+from lightning_seqpar.models.block_call import first_float
+from lightning_seqpar.step.operations import on_rows
 from lightning_seqpar.step.scope import active_scope, continue_in
+from lightning_seqpar.step.tensor import ShardedTensor
 
 
 @dataclass(eq=False)
@@ -38,6 +41,12 @@ class TensorGroup:
         scope = active_scope()
         length = self.length if scope is None else scope.tensor_length
         return ops.gather_from_sequence_group(x, self.group, length=length, sum_gradient=sum_gradient)
+
+    def split(self, x: Tensor) -> Tensor:
+        return ops.scatter_to_sequence_group(x, self.group)
+
+    def join(self, x: Tensor, length: int) -> Tensor:
+        return ops.gather_from_sequence_group(x, self.group, length=length, sum_gradient=False)
 
 
 def wrap(module: nn.Module, wrapper: Callable, *arguments: Any) -> None:
@@ -96,12 +105,12 @@ def embedding(shared: TensorGroup, module: nn.Embedding, forward: Callable, ids:
         out = forward((ids - first).where(is_here, 0))
     finally:
         module._parameters["weight"], module.padding_idx = weight, padding  # type: ignore[assignment]
-    return ops.reduce_from_tensor_group(out * is_here.unsqueeze(-1), shared.group)
+    out, total = out * is_here.unsqueeze(-1), partial(ops.reduce_from_tensor_group, group=shared.group)
+    return on_rows(out, total) if isinstance(out, ShardedTensor) else total(out)
 
 
 def _on_hidden(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
-    """Apply a function to the hidden states: the first floating-point tensor of a call or of a result."""
-    path, hidden = next((p, x) for p, x in leaves(value) if isinstance(x, Tensor) and x.is_floating_point())
+    path, hidden = first_float(value)
     return rebuild(value, {path: function(hidden)})
 
 

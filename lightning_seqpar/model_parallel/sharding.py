@@ -1,7 +1,7 @@
 """Sharding a module's parameters, for tensor parallelism and FSDP."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -13,22 +13,28 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from lightning_seqpar.distributed.collectives import broadcast_object
-from lightning_seqpar.distributed.gradients import local, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.tree import map_tensors
-from lightning_seqpar.model_parallel.tensor_plan import TensorPlan, stacks, summed_slots
+from lightning_seqpar.model_parallel.tensor_plan import TensorPlan
 from lightning_seqpar.models.installation import transformers_models
-from lightning_seqpar.models.plan import called_models, match_modules
+from lightning_seqpar.models.names import called_models, match_modules, stacks
 
 
 def shard_parameters(
-    module: Any, mesh: Mesh, device: torch.device, *, splits_sequence: bool, fsdp: bool, gathered: torch.dtype | None
+    module: nn.Module,
+    mesh: Mesh,
+    device: torch.device,
+    styles: Mapping[str, Any] | None,
+    *,
+    splits_sequence: bool,
+    fsdp: bool,
+    gathered: torch.dtype | None,
 ) -> None:
     """Give every rank its part of rank 0's weights, one block at a time. Other ranks may start on the meta device.
 
     ``gathered`` is the dtype that autocast will run in, and so the one that FSDP gathers matrices in.
     """
-    placer = _Placer(module, mesh, device, _tensor_plan(module, mesh, splits_sequence))
+    placer = _Placer(module, mesh, device, _tensor_plan(module, mesh, styles, splits_sequence))
     units = _fsdp_units(module) if fsdp else []
     for unit, is_model in units:
         placer.place(unit)
@@ -60,20 +66,25 @@ def _cast_output(dtype: torch.dtype, module: nn.Module, inputs: Any, output: Any
     return map_tensors(output, lambda x: x.to(dtype) if x.is_floating_point() else x)
 
 
-def _tensor_plan(module: Any, mesh: Mesh, splits_sequence: bool) -> TensorPlan | None:
+def _tensor_plan(
+    module: nn.Module, mesh: Mesh, declared: Mapping[str, Any] | None, splits_sequence: bool
+) -> TensorPlan | None:
     if mesh.tensor is None:
         return None
     if any(isinstance(each, FSDPModule) for each in module.modules()):
+        meshes = {x.device_mesh.mesh_dim_names or () for x in module.parameters() if isinstance(x, DTensor)}
+        if declared is None and any("tensor" in names for names in meshes):
+            # The module has done both itself.
+            return None
         raise RuntimeError(
             "Tensor parallelism must come before FSDP. In `configure_model`, call "
             "`self.trainer.strategy.apply_tensor_parallelism()` before `fully_shard`."
         )
     models_own: dict[nn.Module, str] = {}
     for model in transformers_models(module):
-        from lightning_seqpar.models.transformers.text_models import tensor_parallel_styles
+        from lightning_seqpar.models.transformers.anatomy import tensor_parallel_styles
 
         models_own |= tensor_parallel_styles(model)
-    declared = module.tensor_parallel_plan()
     users = {each: style for _, each, style in match_modules(module, declared or {}, "tensor_parallel_plan()")}
     plan = TensorPlan(module, models_own, users, mesh.tensor, splits_sequence)
     has_own_layers = declared is not None or any(isinstance(parameter, DTensor) for parameter in module.parameters())
@@ -163,46 +174,3 @@ class _Placer:
 def own_part(whole: Tensor, mesh: Any, placements: Any) -> Tensor:
     """A DTensor from a whole tensor that every rank has. It holds no reference to the rest."""
     return distribute_tensor(whole, mesh, placements, src_data_rank=None).clone()
-
-
-class GradientSync:
-    """The reductions that FSDP does not do, after the last backward of an optimizer step."""
-
-    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
-        self.mesh, self.is_blocked, self._is_summed = mesh, False, False
-        self.fsdp_modules = [each for each in module.modules() if isinstance(each, FSDPModule)]
-        self.release_parameters()
-        self.replicated = [parameter for parameter in module.parameters() if _mesh_dims(parameter) <= {"tensor"}]
-        marked = {id(p): p for p in (owner._parameters[name] for owner, name in summed_slots(module)) if p is not None}
-        # DTensor reduces the gradient of whatever it has placed on the tensor mesh.
-        self.summed: list[Tensor] = [p for p in marked.values() if mesh.tensor and "tensor" not in _mesh_dims(p)]
-
-    def release_parameters(self) -> None:
-        for module in self.fsdp_modules:
-            module.reshard()
-
-    @torch.no_grad()
-    def before_backward(self) -> None:
-        # Under manual optimization a backward may add to gradients that have been summed already.
-        for parameter in self.summed if self._is_summed else ():
-            if parameter.grad is not None:
-                local(parameter.grad).div_(self.mesh.tensor_size)
-        self._is_summed = False
-
-    def then(self, post_backward: Callable, *args: Any) -> Any:
-        self.release_parameters()
-        if not self.is_blocked:
-            self.sum_over_tensor_group()
-            reduce_gradients([p for p in self.replicated if p.requires_grad], self.mesh.data_context, mean=True)
-            self._is_summed = True
-        return post_backward(*args)
-
-    def sum_over_tensor_group(self) -> None:
-        for parameter in self.replicated:
-            if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-        reduce_gradients([p for p in self.summed if p.requires_grad], self.mesh.tensor, mean=False)
-
-
-def _mesh_dims(x: Tensor) -> set[str]:
-    return set(x.device_mesh.mesh_dim_names or ["unnamed"]) if isinstance(x, DTensor) else set()

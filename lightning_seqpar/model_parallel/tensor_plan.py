@@ -1,15 +1,17 @@
 """From a plan of styles to tensor-parallel layers, placements, and the gradients that need a sum."""
 
-from collections.abc import Iterator
+import warnings
 from typing import Any
 
-from lightning.fabric.utilities import rank_zero_warn
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor.parallel import ParallelStyle
 
 from lightning_seqpar.distributed.collectives import Group, group_size
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.model_parallel import layers
+from lightning_seqpar.models.block_call import SequenceSplit
+from lightning_seqpar.models.names import stacks, unwrapped
 
 COLUMNS = ("colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")
@@ -34,16 +36,6 @@ def sum_over_tensor_group(module: nn.Module, *names: str) -> None:
 
 def summed_slots(root: nn.Module) -> list[Slot]:
     return [(m, name) for m in root.modules() for name in sorted(vars(m).get("_summed_over_tensor_group", ()))]
-
-
-def stacks(parent: nn.Module) -> Iterator[Any]:
-    """The outermost lists of blocks."""
-    for child in parent.children():
-        is_list = isinstance(child, nn.ModuleList | nn.Sequential)
-        if is_list and len(child) and all(any(True for _ in block.children()) for block in child):  # type: ignore[arg-type,attr-defined]
-            yield child
-        else:
-            yield from stacks(child)
 
 
 def _is_lora(module: nn.Module) -> bool:
@@ -94,11 +86,12 @@ class TensorPlan:
         unfit = [module for module, style in styles.items() if not _fits(module, style)]
         is_alone = {m: styles[m] == EMBEDDING or hasattr(self.parents[m], "get_output_embeddings") for m in unfit}
         around = [m if is_alone[m] or styles[m].endswith("parameter") else self.parents[m] for m in unfit]
-        if unfit:
-            rank_zero_warn(
+        if unfit and dist.get_rank() == 0:
+            warnings.warn(
                 f"Tensor parallelism leaves {len(set(around))} modules whole on every rank, such as "
                 f"{self.names[around[0]]!r}: the style {styles[unfit[0]]!r} is not supported for its "
-                f"{type(unfit[0]).__name__}."
+                f"{type(unfit[0]).__name__}.",
+                stacklevel=2,
             )
         whole = {inner for module in around for inner in module.modules()}
         return {module: style for module, style in styles.items() if module not in whole}
@@ -140,7 +133,7 @@ class TensorPlan:
 
     def _split_sequences(self, root: nn.Module) -> dict[nn.Module, str]:
         """Split the sequence inside each stack of planned blocks. Returns how each layer's input reaches it."""
-        planned = [stack for stack in stacks(root) if any(module in self.styles for module in stack.modules())]
+        planned = [stack for stack in stacks(root) if any(m in self.styles for block in stack for m in block.modules())]
         if not planned or self.torch_styles:
             raise ValueError(
                 "`tensor_sequence_parallel=True` needs blocks in an `nn.ModuleList` whose layers have the styles "
@@ -148,13 +141,15 @@ class TensorPlan:
             )
         entries: dict[nn.Module, str] = {}
         for stack in planned:
-            blocks = [_unwrapped(block) for block in stack]
+            blocks = [unwrapped(block) for block in stack]
             for block in blocks:
+                takes, gives = block is not blocks[0], block is not blocks[-1]
+                vars(block)["sequence_split"] = SequenceSplit(takes, gives, self.shared.split, self.shared.join)
                 own = [name for name, _ in block.named_parameters(recurse=False)]
                 if own:
                     sum_over_tensor_group(block, *own)
                 for child in block.children():
-                    entries |= self._split_around(_unwrapped(child))
+                    entries |= self._split_around(unwrapped(child))
             layers.wrap(blocks[0], layers.split_sequence, self.shared)
             layers.wrap(blocks[-1], layers.join_sequence, self.shared)
         return entries
@@ -196,6 +191,8 @@ class TensorPlan:
                     self.shard_dims[linear, "bias"] = 0
                 # Every rank adds its share of a row layer's bias, before the sum.
                 layers.wrap(linear, layers.linear_on_part, linear, 1 / self.size if is_row else 1)
+            # Its input or its output is only this rank's part of the features.
+            module.splits_features = style != "colwise_gather_output"
             if is_row:
                 layers.wrap(module, layers.row, self.shared, style == "rowwise_split_input", entry is not None)
             else:
@@ -208,9 +205,3 @@ def _head_size(attention: Any) -> Any:
         if isinstance(size := getattr(attention, name, None), int):
             return size * 3 if hasattr(attention, "query_key_value") else size
     return None
-
-
-def _unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside the wrappers of ``torch.compile`` and activation checkpointing."""
-    inner = module._modules.get("_orig_mod") or module._modules.get("_checkpoint_wrapped_module")
-    return module if inner is None else _unwrapped(inner)

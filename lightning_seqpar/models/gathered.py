@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -10,14 +11,16 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
-from lightning_seqpar.layout.batch import CUMULATIVE_LENGTHS, rows_and_length
-from lightning_seqpar.layout.tree import leaves, rebuild
-from lightning_seqpar.step.noise import shard_stream
-from lightning_seqpar.step.scope import active_scope, entered
-from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.layout.batch import rows_and_length
+from lightning_seqpar.layout.fields import PACKING
+from lightning_seqpar.layout.tree import Path, leaves, map_tensors, rebuild
+from lightning_seqpar.step.scope import WHOLE, Scope, active_scope, entered, run_with
+from lightning_seqpar.step.shard import Settings, Shard
+from lightning_seqpar.step.streams import shard_stream
+from lightning_seqpar.step.tensor import gather
 
 # These describe padding and packing, and a lone document has neither.
-_DROPPED = ("attention_mask", "seq_idx", "max_length_q", "max_length_k", *CUMULATIVE_LENGTHS)
+_DROPPED = ("attention_mask", *PACKING)
 
 
 @torch.compiler.disable
@@ -27,22 +30,48 @@ def run_gathered(name: str, dim: int, forward: Callable, *args: Any, **kwargs: A
     Backward gathers and runs again, so only the shard is saved.
     """
     scope = active_scope()
-    shard = None if scope is None else scope.resolve()
-    if scope is None or shard is None:
+    if scope is None or scope.is_whole:
+        return forward(*args, **kwargs)
+    args, kwargs = map_tensors((args, kwargs), gather)
+    shard = scope.resolve() if scope.is_local else _whole_rows(scope, dim, (args, kwargs))
+    if shard is None:
         return forward(*args, **kwargs)
     shard.attention_calls += 1
-    if shard.layout.is_plain:
-        with entered(replace(scope, is_whole=True, is_per_document=True)):
-            return forward(*args, **kwargs)
+    if shard.layout.is_plain and scope.region is None:
+        return run_with(WHOLE, forward, *args, **kwargs)
 
     call = args, {key: None if key in _DROPPED else value for key, value in kwargs.items()}
-    inputs = {
-        path: leaf
-        for path, leaf in leaves(call)
-        if isinstance(leaf, Tensor) and rows_and_length(leaf, dim) == shard.layout.local_shape
-    }
+    local = tuple(shard.valid.shape)
+    inputs = {path: x for path, x in leaves(call) if isinstance(x, Tensor) and rows_and_length(x, dim) == local}
     if not inputs:
         raise ValueError(f"`Gather(dim={dim})` found no shard of {shard.layout} among the inputs of {name!r}.")
+    run = partial(_run_on_documents, scope, shard, name, dim, forward, call, inputs)
+    if scope.region is None:
+        return run()
+
+    def run_on_first(count: int) -> Any:
+        cut_args, cut_kwargs = rebuild(
+            call, {path: x.narrow(dim, 0, count).narrow(int(dim == 0), 0, 1) for path, x in inputs.items()}
+        )
+        return run_with(WHOLE, forward, *cut_args, **cut_kwargs)
+
+    return scope.region.mix(name, run, run_on_first, next(iter(inputs.values())), dim)
+
+
+def _whole_rows(scope: Scope, dim: int, call: tuple) -> Shard | None:
+    """Outside the blocks every rank has the whole rows, and only their documents have to be kept apart."""
+    x = next((x for _, x in leaves(call) if isinstance(x, Tensor) and rows_and_length(x, dim) != (0, 0)), None)
+    if x is None:
+        return None
+    step, documents = scope.step, scope.documents_of(rows_and_length(x, dim))
+    if step.mesh.context is None and not step.settings.remove_padding:
+        return step.inner_shard(documents, x.device, is_row_free=False)
+    return Shard(documents, Settings(), step.mesh.without_context(), x.device, step.host)
+
+
+def _run_on_documents(
+    scope: Scope, shard: Shard, name: str, dim: int, forward: Callable, call: tuple, inputs: dict[Path, Tensor]
+) -> Any:
     axes = (int(dim == 0), dim)
     rest: list[Any] = []
 
@@ -63,7 +92,7 @@ def run_gathered(name: str, dim: int, forward: Callable, *args: Any, **kwargs: A
     def on_shard(*local: Tensor) -> Tensor:
         wholes = [shard.gather(x.movedim(axes, (0, 1)).flatten(0, 1), 0) for x in local]
         # Ranks run different documents, so they must not draw from the generator that they share.
-        with entered(replace(scope, is_whole=True, is_per_document=True)), shard_stream(scope.step.mesh, shard.device):
+        with entered(replace(scope, **WHOLE)), shard_stream(shard.mesh, shard.device):
             slots = _own_slots(shard, wholes, on_document)
         return slots.unflatten(0, shard.layout.local_shape).movedim((0, 1), axes)
 

@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor, nn
 
-from lightning_seqpar.step.scope import Override, active_scope, current_shard
-from lightning_seqpar.step.sdpa import is_padding_mask, scaled_dot_product_attention
+from lightning_seqpar.step.scope import Override, active_scope
+from lightning_seqpar.step.sdpa import scaled_dot_product_attention
 from lightning_seqpar.step.swaps import Swaps
 
 _MULTI_HEAD = inspect.signature(F.multi_head_attention_forward)
+_UNSUPPORTED = ("bias_k", "static_k", "static_v", "add_zero_attn")
 
 
 def _sdpa(function: Callable, *args: Any, **kwargs: Any) -> Tensor:
@@ -24,21 +25,22 @@ def _sdpa(function: Callable, *args: Any, **kwargs: Any) -> Tensor:
 def _multi_head(function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor | None]:
     """The body of ``nn.MultiheadAttention``, whose own call to attention an override cannot see."""
     scope = active_scope()
-    shard = None if scope is None else scope.resolve()
     bound = _MULTI_HEAD.bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
     query, key, value = given["query"], given["key"], given["value"]
-    if scope is None or shard is None or shard.layout.local_length not in (len(query), len(key)):
+    if scope is None or scope.is_whole:
         return function(*args, **kwargs)
-    if shard.layout.is_plain and scope.declared is None:
-        shard.attention_calls += 1
-        return function(*args, **{**kwargs, "training": given["training"] and scope.step.probe is None})
-    for name in ("bias_k", "static_k", "static_v", "add_zero_attn"):
-        if given[name] is not None and given[name] is not False:
-            raise NotImplementedError(f"`nn.MultiheadAttention` with `{name}` is not supported on shards.")
-    if query.ndim != 3:
-        raise NotImplementedError("`nn.MultiheadAttention` needs a batch dimension on shards.")
+    unusual = [name for name in _UNSUPPORTED if given[name] is not None and given[name] is not False]
+    obstacle = f"with `{unusual[0]}`" if unusual else "without a batch dimension" if query.ndim != 3 else None
+    if not scope.is_local:
+        is_as_it_is = scope.declared is None and scope.documents_of((query.shape[1], len(query))).is_plain
+        # Its weights need the whole matrix of scores, which whole sequences can have.
+        if obstacle or (is_as_it_is and (given["need_weights"] or scope.step.mesh.context is None)):
+            scope.step.obstacles.append(f"`nn.MultiheadAttention` is called {obstacle or 'with `need_weights=True`'}.")
+            return function(*args, **kwargs)
+    elif obstacle:
+        raise NotImplementedError(f"`nn.MultiheadAttention` {obstacle} is not supported on shards.")
 
     if given["use_separate_proj_weight"]:
         weights = [given[f"{name}_proj_weight"] for name in "qkv"]
@@ -50,24 +52,25 @@ def _multi_head(function: Callable, *args: Any, **kwargs: Any) -> tuple[Tensor, 
         for projection in zip((query, key, value), weights, biases, strict=True)
     )
     # `is_causal` says what the mask is, so the mask itself is not needed.
-    mask = None if given["is_causal"] else _additive(given["attn_mask"], q)
+    mask = None if given["is_causal"] else _as_in_sdpa(given["attn_mask"])
     if mask is not None and mask.ndim == 3:
         mask = mask.unflatten(0, q.shape[:2])
-    if (padding := _additive(given["key_padding_mask"], q)) is not None:
+    if (padding := _as_in_sdpa(given["key_padding_mask"])) is not None:
         padding = padding[:, None, None]
-        if not is_padding_mask(shard, padding):
-            mask = padding if mask is None else mask + padding
+        mask = padding if mask is None else _additive(mask, q) + _additive(padding, q)
     dropout_p = given["dropout_p"] if given["training"] else 0.0
     out = scaled_dot_product_attention(q, k, v, mask, dropout_p, given["is_causal"])
     # The weights would be the matrix that must never exist, so there are none.
     return F.linear(rearrange(out, "b h s d -> s b (h d)"), given["out_proj_weight"], given["out_proj_bias"]), None
 
 
-def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
+def _as_in_sdpa(mask: Tensor | None) -> Tensor | None:
     """Here, unlike in ``scaled_dot_product_attention``, True hides a key."""
-    if mask is None:
-        return None
-    return (torch.where(mask, -torch.inf, 0.0) if mask.dtype == torch.bool else mask).to(like.dtype)
+    return ~mask if mask is not None and mask.dtype == torch.bool else mask
+
+
+def _additive(mask: Tensor, like: Tensor) -> Tensor:
+    return (torch.where(mask, 0.0, -torch.inf) if mask.dtype == torch.bool else mask).to(like.dtype)
 
 
 ATTENTION_OVERRIDES: dict[Callable, Override] = {
@@ -87,8 +90,8 @@ def adapt_torch_modules(root: nn.Module, swaps: Swaps) -> None:
 @torch.compiler.disable
 def _without_guessing(mask_name: str, flag_name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
     """torch calls a triangular mask causal, and a window wider than the shard looks just like one."""
-    shard = current_shard()
-    if shard is not None and shard.layout.size > 1:
+    scope = active_scope()
+    if scope is not None and scope.is_local and scope.step.mesh.context is not None:
         bound = inspect.signature(forward).bind(*args, **kwargs)
         if bound.arguments.get(flag_name) is None and bound.arguments.get(mask_name) is not None:
             bound.arguments[flag_name] = False

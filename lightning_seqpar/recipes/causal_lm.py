@@ -12,6 +12,7 @@ from typing_extensions import override
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
 from lightning_seqpar.trainer.checkpoints import gather_tensors, plain_state_dict
 from lightning_seqpar.trainer.mixins import SequenceParallelMixin
+from lightning_seqpar.trainer.private import attached_trainer
 
 
 class CausalLM(SequenceParallelMixin, pl.LightningModule):
@@ -120,11 +121,11 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model, and the data module's tokenizer, for `from_pretrained`. Every rank must call this."""
-        state = gather_tensors(plain_state_dict(self.model))
+        state, trainer = gather_tensors(plain_state_dict(self.model)), attached_trainer(self)
         if self.global_rank == 0:
             self.model.save_pretrained(folder, state_dict=state)
-            tokenizer = getattr(getattr(self._trainer, "datamodule", None), "loaded_tokenizer", None)
+            tokenizer = getattr(getattr(trainer, "datamodule", None), "loaded_tokenizer", None)
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
-        if self._trainer is not None:
-            self._trainer.strategy.barrier()
+        if trainer is not None:
+            trainer.strategy.barrier()

@@ -1,17 +1,15 @@
-"""Random streams with a state of their own, and the state of the ambient ones."""
+"""Random streams with a state of their own."""
 
-import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
+from torch.utils.module_tracker import ModuleTracker
 
 from lightning_seqpar.distributed.collectives import Group, broadcast_object, gather_objects, group_rank
 from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state, restoring, seeded_state, set_state
-from lightning_seqpar.step.scope import in_backward
 
 
 class Randomizer:
@@ -62,7 +60,7 @@ class Randomizer:
     @contextmanager
     def fork_rng(self, enable_cpu: bool = False) -> Iterator[None]:
         """Draw from this stream on the device, and with ``enable_cpu`` on the CPU too. The stream advances."""
-        if in_backward():
+        if ModuleTracker().is_bw:
             raise RuntimeError(
                 "`Randomizer.fork_rng()` was entered during recomputation, where it would draw other numbers than in "
                 "forward. Inside checkpointed code use `self.shard_rng()`, or draw before that code."
@@ -108,43 +106,3 @@ class Randomizer:
 
 def _or_default(group: Group) -> Group:
     return dist.group.WORLD if group is None and dist.is_initialized() else group
-
-
-def ambient_state(device: torch.device) -> dict[str, Any]:
-    """The state of torch's, Python's and NumPy's default generators, as types that a checkpoint may hold."""
-    kind, keys, *rest = np.random.get_state(legacy=True)
-    return {
-        "torch": {each.type: get_state(each) for each in {CPU, device}},
-        "python": random.getstate(),
-        "numpy": (kind, np.asarray(keys).tolist(), *rest),
-    }
-
-
-def set_ambient_state(state: dict[str, Any], device: torch.device) -> None:
-    for each in {CPU, device}:
-        if each.type in state["torch"]:
-            set_state(each, state["torch"][each.type])
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-
-
-def seed_ambient(seed: int, device: torch.device) -> None:
-    for each in {CPU, device}:
-        set_state(each, seeded_state(each, derive_seed(seed, each.type)))
-    random.seed(derive_seed(seed, "python"))
-    np.random.seed(derive_seed(seed, "numpy") % 2**32)
-
-
-def share_ambient_state(group: Group, device: torch.device) -> None:
-    """Give every rank of the group the generators of its first."""
-    if group is not None:
-        set_ambient_state(broadcast_object(ambient_state(device), group), device)
-
-
-@contextmanager
-def restoring_ambient(device: torch.device) -> Iterator[None]:
-    state = ambient_state(device)
-    try:
-        yield
-    finally:
-        set_ambient_state(state, device)

@@ -1,91 +1,107 @@
-"""From per-token losses on each rank to one loss that all ranks share."""
+"""The losses that a step calls by name, on whole-shaped tensors and on shards alike."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.distributed.collectives import Group, all_reduce, group_rank, raw_all_reduce
-from lightning_seqpar.layout.batch import IGNORE_INDEX
-from lightning_seqpar.layout.host import to_device
+from lightning_seqpar.distributed.collectives import Group, group_rank
+from lightning_seqpar.layout.documents import Documents
+from lightning_seqpar.layout.fields import IGNORE_INDEX
+from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.loss.chunked import score_tokens
-from lightning_seqpar.loss.counted import Counted
+from lightning_seqpar.loss.chunked import vocabulary_of
 from lightning_seqpar.loss.head import Head, LossOptions
-from lightning_seqpar.step.scope import active_scope
-from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.step.deferred import Deferred, autocast_state, versioned
+from lightning_seqpar.step.operations import with_deferred
+from lightning_seqpar.step.placement import Placement
+from lightning_seqpar.step.scores import MEANS, Counted, LossSettings, ModelLoss, Scorer, as_sharded, on_host
+from lightning_seqpar.step.shard import Shard, refuse_targets_on_padding
+from lightning_seqpar.step.tensor import ShardedTensor, dense_rows, gather, wrap
 
-MEANS = ("token", "batch", "sample")
+
+def whole_shaped(x: Tensor, shard: Shard | None) -> Tensor:
+    """The whole-shaped tensor that a ``[rows, local, ...]`` one is this rank's part of."""
+    if shard is None or not shard.is_local:
+        return x
+    if x.shape[:2] != shard.layout.local_shape:
+        raise ValueError(f"A tensor of shape {tuple(x.shape)} is not a shard of {shard.layout}.")
+    return wrap(Placement.of(shard), gather(x).flatten(0, 1))
 
 
-@dataclass(frozen=True)
-class Reduction:
-    kind: str
-    group: Group = None
-    layout: Layout | None = None
-    # A divisor that the caller chose.
-    num_items: Tensor | float | None = None
-    # Whether a training step may scale the mean for its accumulation window.
-    follows_step: bool = True
+def whole_on_host(x: Tensor, shard: Shard | None, fill: int = 0) -> np.ndarray:
+    """Whole rows of per-token integers. For a batch field this costs no wait."""
+    if shard is None or not shard.is_local:
+        return on_host(x)
+    if x.shape != shard.layout.local_shape:
+        raise ValueError(f"Targets of shape {tuple(x.shape)} are not a shard of {shard.layout}.")
+    return shard.whole_on_host(x, fill=fill).numpy()
 
-    def __call__(self, counted: Counted, weighted_sum: Callable[[Tensor], Tensor]) -> Tensor:
-        """Reduce a loss, given a function that sums it under a weight for each counted token."""
-        samples, sizes = self._samples(counted)
-        if self.kind == "sample":
-            weights, count = to_device(1 / sizes[samples].astype(np.float32), counted.device), np.count_nonzero(sizes)
-        else:
-            weights, count = torch.ones(len(samples), dtype=torch.float32, device=counted.device), sizes.sum()
-        scope = active_scope()
-        if self.num_items is not None:
-            scale: Tensor | float = 1 / torch.as_tensor(self.num_items).clamp(min=1e-30).reshape(())
-        elif self.kind == "sum":
-            scale = 1.0
-        elif self.follows_step and scope is not None and scope.step.loss_scale is not None:
-            scale = scope.step.loss_scale(int(count), self.kind)
-        else:
-            scale = 1 / max(int(count), 1)
-        return all_reduce(weighted_sum(weights), self.group) * scale
 
-    def _samples(self, counted: Counted) -> tuple[np.ndarray, np.ndarray]:
-        """The sample of each counted token here, and how many counted tokens each sample has over all ranks."""
-        mask = counted.mask.numpy()
-        if self.kind != "sample":
-            samples, size = np.zeros(len(counted.targets), dtype=np.int64), 1
-        elif self.layout is not None:
-            documents = self.layout.documents(group_rank(self.group)).numpy().reshape(mask.shape)
-            samples, size = documents[mask].clip(min=0), max(self.layout.document_count, 1)
-        else:
-            size = len(mask) if mask.ndim > 1 else 1
-            samples = mask.reshape(size, -1).nonzero()[0]
-        if (everywhere := counted.all_documents) is not None:
-            return samples, np.bincount(everywhere, minlength=size)
-        sizes = np.bincount(samples, minlength=size)
-        if self.group is not None:
-            sizes = raw_all_reduce(to_device(sizes, counted.device), self.group).cpu().numpy()
-        return samples, sizes
+def next_token_targets(
+    documents: Documents, labels: Tensor, mask: Tensor | None, host: HostCopies, ignore_index: int = IGNORE_INDEX
+) -> np.ndarray:
+    """From whole rows of labels: each token's next one, never across a document's end."""
+    whole = host.read(gather(labels))
+    refuse_targets_on_padding(whole, mask, host, ignore_index)
+    return documents.shift(whole, ignore_index).numpy()
 
-    def mean(self, values: Tensor, counted: Counted) -> Tensor:
+
+def loss_over(settings: LossSettings, shard: Shard | None, documents: Documents | None = None) -> ModelLoss:
+    documents = documents or (shard and shard.documents)
+    sequences = shard and shard.sequences
+    samples = documents.numbers if documents and settings.reduction == "sample" else None
+    return ModelLoss(settings, samples, sequences and (sequences.parent, sequences.prefix))
+
+
+def without_padding(targets: np.ndarray, shard: Shard | None, fill: int = IGNORE_INDEX) -> np.ndarray:
+    fits = shard is not None and targets.shape == shard.documents.shape
+    return np.where(shard.documents.real, targets, fill) if shard is not None and fits else targets
+
+
+def token_mean(values: Tensor, mask: Tensor | None, shard: Shard | None, settings: LossSettings) -> Tensor:
+    """See ``ChunkedLossMixin.token_mean``."""
+    if shard is not None:
+        shape = shard.layout.local_shape
+        values, mask = (
+            x.view(shape) if x is not None and x.shape == (shape[0] * shape[1],) else x for x in (values, mask)
+        )  # type: ignore[assignment]
+        if values.shape[:2] != shape or (mask is not None and mask.shape != shape):
+            if shard.is_local or (mask is None and not shard.documents.is_plain):
+                raise ValueError(
+                    f"`token_mean` needs a value for each slot of {shard.layout}, but it got {tuple(values.shape)}. Do "
+                    "not shift or slice them: use the batch's `shift_labels`, or `Field(shift=True)`."
+                )
+            shard = None
+    targets = None if shard is None else shard.targets
+    if mask is not None:
+        mask = mask.expand(values.shape[:2]) if shard is None else mask
+        is_counted = whole_on_host(mask.bool() if mask.is_floating_point() else mask, shard) != 0
+    elif targets is not None and not targets.is_floating_point():
+        is_counted = whole_on_host(targets, shard, IGNORE_INDEX) != IGNORE_INDEX
+    else:
+        is_counted = np.ones(values.shape[:2] if shard is None else shard.documents.shape, dtype=bool)
+    is_counted = without_padding(is_counted, shard, False).astype(bool)
+    counted = Counted(wrap(*dense_rows(as_sharded(whole_shaped(values, shard), is_counted.ndim))), is_counted)
+
+    def weighted_sum(weights: Tensor) -> Tensor:
         # A selection, not a product with zero: a token that does not count may hold NaN.
-        return self(counted, lambda weights: (counted.select(values.flatten()) * weights).sum())
+        rows = counted.rows()
+        return ((rows.flatten(1).mean(1) if rows.ndim > 1 else rows) * weights).sum()
+
+    return counted.reduce(weighted_sum, loss_over(settings, shard))
 
 
-@dataclass(frozen=True)
-class LossSettings:
-    """A module's loss. The default is for one without the loss mixin: what the model gives on one device."""
-
-    reduction: str = "batch"
-    options: LossOptions = LossOptions()  # noqa: RUF009
-    is_chunked: bool = False
-
-    def __post_init__(self) -> None:
-        if self.reduction not in MEANS:
-            raise ValueError(f"`loss_reduction = {self.reduction!r}` is unknown. Choose from {list(MEANS)}.")
-
-    def over(self, shard: Shard | None, num_items: Tensor | float | None = None) -> Reduction:
-        group, layout = (None, None) if shard is None else (shard.group, shard.layout)
-        return Reduction(self.reduction, group, layout, num_items, follows_step=self.is_chunked)
+def logits_of(hidden: Tensor, head: Head | None, compute: Callable, classes: int, weights: list[Tensor]) -> Tensor:
+    """Deferred logits for a loss that scores them at once."""
+    sharded = as_sharded(hidden, hidden.ndim - 1)
+    kind, dtype = autocast_state(hidden.device)
+    deferred = Deferred(
+        compute, (classes,), dtype or hidden.dtype, versioned(weights), (), head, autocast=(kind, dtype)
+    )
+    return with_deferred(sharded, deferred)
 
 
 def chunked_cross_entropy(
@@ -115,7 +131,7 @@ def chunked_cross_entropy(
         targets: ``[...]`` classes, already shifted. Left on the host, they save it a wait for the device.
         bias: The head's bias.
         reduction: ``"batch"`` for the mean over targets; ``"sample"`` for the mean over samples of their means;
-            ``"token"`` for a training step's share of the mean over its optimizer step, and otherwise as ``"batch"``;
+            ``"token"`` as ``"batch"``, with a gradient that a training step weights for its whole optimizer step;
             ``"sum"``; or ``"none"`` for this rank's per-token losses.
         ignore_index: Marks tokens without a target. They never reach the head.
         num_items_in_batch: Divide the sum by this instead.
@@ -135,11 +151,24 @@ def chunked_cross_entropy(
         raise ValueError(f"`reduction={reduction!r}` is unknown. Choose from {[*MEANS, 'sum', 'none']}.")
     head = Head(weight, bias, logit_scale, softcap, vocab_group)
     options = LossOptions(chunk_size, token_budget, label_smoothing, z_loss)
-    counted = Counted.of(targets, ignore_index, None, hidden.device)
-
-    def loss(weights: Tensor | None) -> Tensor:
-        return score_tokens(hidden, head, counted, weights, options).loss
-
+    if hidden.shape[:-1] != targets.shape:
+        raise ValueError(f"Hidden states of shape {tuple(hidden.shape)} do not fit targets of {tuple(targets.shape)}.")
+    samples = None if layout is None else layout.documents(group_rank(group) if layout.size > 1 else 0).numpy()
+    # A sharded result knows its other ranks itself.
+    group = None if isinstance(hidden, ShardedTensor) else group
+    head = replace(head, vocabulary=vocabulary_of(head))
+    weights = [x for x in (weight, bias) if x is not None]
+    scorer = Scorer(logits_of(hidden, head, _never, len(weight), weights), on_host(targets), ignore_index)
     if reduction == "none":
-        return loss(None)
-    return Reduction(reduction, group, layout, num_items_in_batch)(counted, loss)
+        return scorer.losses(options)
+    settings = LossSettings("batch" if reduction == "sum" else reduction, options, is_weighted=True)
+    loss = scorer.loss(
+        ModelLoss(settings, samples), is_sum=reduction == "sum" or num_items_in_batch is not None, group=group
+    )
+    return (
+        loss if num_items_in_batch is None else loss / torch.as_tensor(num_items_in_batch).clamp(min=1e-30).reshape(())
+    )
+
+
+def _never(rows: Tensor) -> Tensor:
+    raise AssertionError("The chunked loss computes these logits itself.")

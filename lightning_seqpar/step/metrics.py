@@ -7,14 +7,13 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
-from lightning_seqpar.layout.batch import IGNORE_INDEX
-from lightning_seqpar.loss.counted import Counted
-from lightning_seqpar.loss.logits import statistics
+from lightning_seqpar.layout.fields import IGNORE_INDEX
 from lightning_seqpar.step.scope import active_scope
+from lightning_seqpar.step.scores import Scorer, on_host
 
 
 class TokenMetric(Metric):
-    """A mean over targets. Call it with a shard's logits and targets: ``metric(out.logits, batch["shift_labels"])``."""
+    """A mean over targets. Call it with logits and their targets: ``metric(out.logits, batch["shift_labels"])``."""
 
     full_state_update = False
     total: Tensor
@@ -29,24 +28,31 @@ class TokenMetric(Metric):
 
     def update(self, logits: Tensor, targets: Tensor) -> None:
         scope = active_scope()
-        # Other targets are not gathered, since one rank alone may update a metric.
-        shard = next((each for each in scope.step.shards if each.is_field(targets)), None) if scope else None
-        counted = Counted.of(targets, self.ignore_index, shard, logits.device)
-        scores = statistics(logits, counted)
+        # The shard of a batch field is known on the host.
+        shard = (
+            next((each for each in scope.step.shards if each.is_local and each.holds(targets)), None) if scope else None
+        )
+        own = (
+            on_host(targets)
+            if shard is None
+            else shard.shard(shard.whole_on_host(targets), fill=self.ignore_index).numpy()
+        )
+        scorer = Scorer(logits, own, self.ignore_index)
+        scores = scorer.statistics()
         total = self._values(scores.negative_log_prob, scores.correct).sum(dtype=torch.float32)
-        self._latest = total, len(counted.targets)
-        self.total = self.total + self._latest[0]
-        self.count = self.count + self._latest[1]
+        total, count = scorer.total(total, "a metric"), torch.full_like(self.count, int(scorer.mask.sum()))
+        if scope is not None and scope.is_local:
+            total, count = (raw_all_reduce(x, scope.step.mesh.context) for x in (total, count))
+        self._latest = total, count
+        self.total, self.count = self.total + total, self.count + count
 
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Update, and return the value of this batch over all its shards, and in training over all data ranks."""
+        """Update, and return the value of this batch, in training over all data ranks."""
         self.update(logits, targets)
-        scope, group = active_scope(), None
-        if scope is not None and not scope.is_whole:
-            # Data ranks may have different numbers of evaluation batches.
-            group = scope.step.mesh.context if scope.step.loss_scale is None else scope.step.mesh.data_context
-        total, own_count = self._latest
-        total, count = raw_all_reduce(torch.stack([total, torch.full_like(total, own_count)]), group)
+        scope = active_scope()
+        # Data ranks may have different numbers of evaluation batches.
+        group = scope.step.mesh.data if scope is not None and scope.step.is_training and not scope.is_whole else None
+        total, count = raw_all_reduce(torch.stack([x.float() for x in self._latest]), group)
         self._forward_cache = self._finish(total / count.clamp(min=1))
         return self._forward_cache
 

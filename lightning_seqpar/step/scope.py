@@ -1,37 +1,29 @@
-"""Which shard the running code works on.
-
-A scope belongs to a thread, and backward runs after the step has returned, perhaps on another thread. So a step logs
-its scopes, and where activation checkpointing will rerun code that needs one, it ties them to the autograd graph.
-"""
+"""The running step, and which tokens the running code works on."""
 
 import threading
-from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.layout.batch import BatchSpec
+from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.layout.tree import tensors
 from lightning_seqpar.step.shard import Settings, Shard
+
+if TYPE_CHECKING:
+    from lightning_seqpar.step.region import Region
+    from lightning_seqpar.step.requests import Attention
+    from lightning_seqpar.step.scores import ModelLoss
+    from lightning_seqpar.step.weighting import LossWeigher
 
 # Called in place of a torch function, with that function as its first argument.
 Override = Callable[..., Any]
-
-
-class Probe(Protocol):
-    def shorten(self, batch: Any, spec: BatchSpec) -> Any:
-        """A short batch in place of one that is about to be sharded."""
-
-    def admit(self, shape: tuple[int, int]) -> None:
-        """Give the check up if sharding starts inside the model on sequences too long to run unsharded."""
 
 
 @dataclass(eq=False)
@@ -42,27 +34,38 @@ class Step:
     settings: Settings = field(default_factory=Settings)
     host: HostCopies = field(default_factory=HostCopies)
     overrides: Mapping[Callable, Override] = field(default_factory=dict)
-    # Maps a micro-batch's count of targets or samples, and the reduction, to the factor for its summed loss.
-    loss_scale: Callable[[int, str], Tensor | float] | None = None
-    # Set while the first-step check runs.
-    probe: Probe | None = None
-    # The unsharded side of a probe, which uses the model's own attention and loss.
-    is_reference: bool = False
-    # Lengths that cross-attention contexts have had in this run.
-    context_lengths: set[int] = field(default_factory=set)
+    # In training, all data ranks run the step together.
+    is_training: bool = False
+    # Gives a micro-batch's mean loss its share of the optimizer step. Set in training only.
+    weigher: "LossWeigher | None" = None
 
+    # One for each set of sequences in the batch. Unless the step asked for shards, each stands for whole rows.
     shards: list[Shard] = field(default_factory=list)
-    # The batch's tensors that were not sharded, and all of its field names.
+    # The batch's tensors that a step on shards got whole.
     whole_inputs: list[Tensor] = field(default_factory=list)
-    batch_keys: set[Any] = field(default_factory=set)
+    # The shards that have been cut inside the models.
+    inner_shards: dict[Any, Shard] = field(default_factory=dict)
+    # The batch's sequences that a transformers model has read.
+    read_by_transformers: list[Shard] = field(default_factory=list)
+    # For each mask that was compared with its declaration: whether they differ, and the message if they do.
+    mask_faults: list[tuple[Tensor, str]] = field(default_factory=list)
+    # Why blocks were not sharded, for the warning.
+    obstacles: list[str] = field(default_factory=list)
     ran_model: bool = False
     # The step has asked for whole sequences, so it may be meant to shard nothing.
     ran_unsharded: bool = False
-    has_pooled: bool = False
+    attended_whole: bool = False
 
-    _grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
-    _will_recompute: bool = False
-    _log: list[tuple[int, "Scope"]] = field(default_factory=list)
+    # See recomputation.py.
+    is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)
+    will_recompute: bool = False
+    scope_log: list[tuple[int, "Scope", int]] = field(default_factory=list)
+    _documents: dict[Any, Documents] = field(default_factory=dict)
+
+    @property
+    def local_shards(self) -> list[Shard]:
+        """Every shard that is a part of its sequences: those that the step asked for, and those inside the models."""
+        return list(dict.fromkeys([*(shard for shard in self.shards if shard.is_local), *self.inner_shards.values()]))
 
     def add(self, shard: Shard) -> None:
         self.shards.append(shard)
@@ -74,25 +77,39 @@ class Step:
                 return shard
         raise ValueError(f"{layout} is not the layout of a batch that this step has sharded.")
 
+    def inner_shard(self, documents: Documents, device: torch.device, *, is_row_free: bool) -> Shard:
+        """The shard that a model cuts from these documents. See :meth:`Settings.for_tables` for ``is_row_free``."""
+        settings = self.settings if is_row_free else self.settings.for_tables(documents)
+        if (documents, settings) not in self.inner_shards:
+            self.inner_shards[documents, settings] = Shard(documents, settings, self.mesh, device, self.host)
+        return self.inner_shards[documents, settings]
+
+    def plain_documents(self, shape: tuple[int, int]) -> Documents:
+        if shape not in self._documents:
+            self._documents[shape] = Documents.read(shape)
+        return self._documents[shape]
+
 
 @dataclass(frozen=True)
 class Scope:
     step: Step
+    # The sequences that the code works on, where that is known. Inside a region, the region's shard.
     shard: Shard | None = None
-    # The tensors here are whole sequences.
+    # Inside `unsharded()` or a `Whole()` module, where nothing is sharded.
     is_whole: bool = False
-    # Inside `unsharded()`, where nothing may start sharding again.
-    is_suspended: bool = False
-    in_shard_rng: bool = False
+    # Inside a block or a model whose tensors are this rank's tokens.
+    region: "Region | None" = None
+    # Inside a transformers text model: the documents of its call, and how its loss is reduced.
+    text: Documents | None = None
+    loss: "ModelLoss | None" = None
+    # The call's further keywords, which transformers hands on to every attention function.
+    passed_along: frozenset[str] = frozenset()
+    # What the plan declares about attention here.
+    declared: "Attention | None" = None
     # The activations here differ between tensor-parallel ranks.
     is_tensor_split: bool = False
     # The length of the sequence that the tensor-parallel ranks have split between them.
     tensor_length: int | None = None
-    # Inside a module that runs on one gathered document after another.
-    is_per_document: bool = False
-    # What the plan declares about attention here, and the transformers model that is running.
-    declared: Any = None
-    model_call: Any = None
     # In a recomputation, how many shards the step had when this code first ran.
     shard_count: int | None = None
 
@@ -106,18 +123,46 @@ class Scope:
         candidates = self.candidates
         if len(candidates) > 1:
             raise RuntimeError(
-                f"This step has sharded {len(candidates)} batches, so it is not clear which layout applies here. Pass "
-                "`layout=batch.layout`, or run the code inside `with self.sharded_as(batch.layout):`."
+                f"This step has {len(candidates)} sets of sequences, so it is not clear which layout applies here. "
+                "Pass `layout=batch.layout`, or run the code inside `with self.sharded_as(batch.layout):`."
             )
         return candidates[0] if candidates else None
 
+    @property
+    def is_local(self) -> bool:
+        """Whether tensors here hold this rank's tokens only."""
+        return any(shard.is_local for shard in self.candidates)
+
+    @property
+    def may_start_sharding(self) -> bool:
+        return not self.is_whole and not self.is_local
+
     def for_inputs(self, inputs: list[Tensor]) -> "Scope":
         """The scope for a module call: that of the batch which its inputs came from, where they show it."""
-        if not self.is_whole:
+        if not self.is_whole and self.region is None:
             for shard in self.step.shards:
                 if any(map(shard.holds, inputs)):
                     return replace(self, shard=shard)
         return self
+
+    def documents_of(self, shape: tuple[int, int]) -> Documents:
+        """The documents of whole sequences with these rows and length: the batch's, if they are the batch's."""
+        step = self.step
+        if self.text is not None:
+            return self.text if self.text.shape == shape else step.plain_documents(shape)
+        # A recomputation must get the answer that forward got.
+        if (shape, self.shard) not in step._documents:
+            # A text encoder's padding says nothing about a picture that has as many tokens.
+            fitting = [
+                shard.documents
+                for shard in self.candidates
+                if shard.documents.shape == shape
+                and (shard is self.shard or shard.documents.is_packed or shard not in step.read_by_transformers)
+            ]
+            if not all(each.equals(fitting[0]) for each in fitting):
+                self.resolve()
+            step._documents[shape, self.shard] = fitting[0] if fitting else step.plain_documents(shape)
+        return step._documents[shape, self.shard]
 
 
 class _Local(threading.local):
@@ -136,29 +181,37 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def in_checkpoint() -> bool:
+    """Whether non-reentrant activation checkpointing will run this code again."""
+    return "_checkpoint_hook" in getattr(_saved_tensor_hook(), "__qualname__", "")
+
+
 def active_scope() -> Scope | None:
     """The scope of the running code. If checkpointing may rerun that code, the scope will be there again."""
     scope = _local.scope
-    if scope is not None and scope.step._grad_enabled and (not torch.is_grad_enabled() or _saved_tensor_hook()):
-        scope.step._will_recompute = True
+    if scope is not None and scope.step.is_grad_enabled and (not torch.is_grad_enabled() or _saved_tensor_hook()):
+        scope.step.will_recompute = True
     return scope
 
 
 @torch.compiler.disable
 def current_shard() -> Shard | None:
-    """The shard that the running forward works on, or ``None`` where sequences are whole."""
+    """The tokens that the running code works on.
+
+    Inside a sharded block, or in a step that asked for shards, they are this rank's. Elsewhere in a step they are the
+    whole batch's, as on one device. It is ``None`` outside a step and inside ``unsharded()``.
+    """
     scope = active_scope()
     return None if scope is None else scope.resolve()
 
 
 def _switch(scope: Scope | None, *, is_lasting: bool = False) -> None:
     _local.scope = scope
-    if scope is None or not scope.step._grad_enabled or in_backward():
+    if scope is None or not scope.step.is_grad_enabled or in_backward():
         return
-    # A recomputation starts in the scope that its region started in, and repeats the switches inside it.
-    if is_lasting or "_checkpoint_hook" not in getattr(_saved_tensor_hook(), "__qualname__", ""):
-        entry = replace(scope, shard_count=len(scope.step.shards))
-        scope.step._log.append((torch.autograd._get_sequence_nr(), entry))
+    # A recomputation starts in the scope that its checkpoint started in, and repeats the switches inside it.
+    if is_lasting or not in_checkpoint():
+        scope.step.scope_log.append((torch.autograd._get_sequence_nr(), scope, len(scope.step.shards)))
 
 
 @contextmanager
@@ -174,9 +227,21 @@ def entered(scope: Scope | None) -> Iterator[None]:
 def continue_in(scope: Scope, *, is_lasting: bool = True) -> None:
     """Use this scope for the rest of the innermost :func:`entered` block.
 
-    ``is_lasting`` says that it may outlive a checkpointed region that it begins in.
+    ``is_lasting`` says that it may outlive a checkpoint that it begins in.
     """
     _switch(scope, is_lasting=is_lasting)
+
+
+@torch.compiler.disable
+def run_with(changes: dict[str, Any], function: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Call a function in a scope with these fields changed."""
+    scope = active_scope()
+    with entered(scope and replace(scope, **changes)):
+        return function(*args, **kwargs)
+
+
+# The fields of a scope in which nothing is sharded.
+WHOLE: dict[str, Any] = {"is_whole": True, "region": None, "text": None, "loss": None}
 
 
 class _Overrides(TorchFunctionMode):
@@ -188,61 +253,8 @@ class _Overrides(TorchFunctionMode):
         return function(*args, **kwargs or {}) if override is None else override(function, *args, **kwargs or {})
 
 
-def _overriding(step: Step) -> Any:
+def overriding(step: Step) -> AbstractContextManager[Any]:
     return _Overrides(step.overrides) if step.overrides else nullcontext()
-
-
-def run_step(step: Step, function: Callable[[], Any]) -> Any:
-    try:
-        with entered(Scope(step)), _overriding(step):
-            output = function()
-        _tie_scopes(step, output)
-        return output
-    finally:
-        step._log.clear()
-
-
-def _backward_inside_step(function: Callable, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    if _local.scope is not None and not in_backward():
-        _tie_scopes(_local.scope.step, outputs)
-    return function(outputs, *args, **kwargs)
-
-
-BACKWARD_OVERRIDES: dict[Callable, Override] = dict.fromkeys(
-    (Tensor.backward, torch.autograd.backward, torch.autograd.grad), _backward_inside_step
-)
-
-
-class _Reentry:
-    """Node hooks that put a node's backward, and so any recomputation that it sets off, into a scope."""
-
-    def __init__(self, scope: Scope) -> None:
-        self.scope, self.stack = scope, ExitStack()
-
-    def enter(self, _: Any) -> None:
-        self.stack.enter_context(entered(self.scope))
-        self.stack.enter_context(_overriding(self.scope.step))
-
-    def leave(self, *_: Any) -> None:
-        self.stack.close()
-
-
-def _tie_scopes(step: Step, outputs: Any) -> None:
-    if not step._will_recompute or not step._log:
-        return
-    starts = [start for start, _ in step._log]
-    reentries = [_Reentry(scope) for _, scope in step._log]
-    nodes: list[Any] = [x.grad_fn for x in tensors(outputs)]
-    while nodes:
-        node = nodes.pop()
-        if node is None or not node.next_functions or "seqpar" in node.metadata:
-            continue
-        index = bisect_right(starts, node._sequence_nr()) - 1
-        if index >= 0:
-            node.metadata["seqpar"] = True
-            node.register_prehook(reentries[index].enter)
-            node.register_hook(reentries[index].leave)
-            nodes += [earlier for earlier, _ in node.next_functions]
 
 
 def forget_scope() -> None:

@@ -1,51 +1,21 @@
-"""``scaled_dot_product_attention`` on shards."""
+"""Answering a model's call of attention, wherever in a step it is made."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+import math
+from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lightning_seqpar.distributed.collectives import raw_all_gather
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.layout.reach import Reach, Window
+from lightning_seqpar.layout.reach import Reach
+from lightning_seqpar.step.boundary import local_part, meet, whole_shaped_output
+from lightning_seqpar.step.region import attend_on_shard
+from lightning_seqpar.step.requests import Attention, Request
 from lightning_seqpar.step.scope import Scope, active_scope
 from lightning_seqpar.step.shard import Shard
-
-
-@dataclass(frozen=True)
-class Attention:
-    """What shapes cannot tell about the attention inside a module. An entry of ``context_parallel_plan()``.
-
-    Args:
-        is_causal: Declares the mask. The one that the module builds for its local length is then not used.
-        window: The sliding window of that mask, as in :func:`ring_attention`.
-        softcap: A cap on the scores.
-        kv: ``"sharded"`` like the queries, or ``"replicated"`` for a context that every rank holds whole.
-        kv_repeats: How often the module has repeated each K/V head. Only one copy then travels.
-    """
-
-    is_causal: bool | None = None
-    window: Window = None
-    softcap: float | None = None
-    kv: Literal["auto", "sharded", "replicated"] = "auto"
-    kv_repeats: int = 1
-
-    def __post_init__(self) -> None:
-        Reach.of(True, self.window)
-        if self.kv not in ("auto", "sharded", "replicated"):
-            raise ValueError(f"`kv={self.kv!r}` is unknown. Choose 'auto', 'sharded' or 'replicated'.")
-        if self.window is not None and self.is_causal is None:
-            raise ValueError("An `Attention` with a window must say `is_causal=True` or `is_causal=False`.")
-
-
-def local_mask_error(what: str) -> NotImplementedError:
-    return NotImplementedError(
-        f"{what} is built for this rank's tokens only, so it cannot say what they see on other ranks. Declare the mask "
-        "in `context_parallel_plan()`, as in `{'*.attn': Attention(is_causal=True, window=None)}`. Padding belongs in "
-        "the batch's `attention_mask`."
-    )
+from lightning_seqpar.step.tensor import ShardedTensor, gather
 
 
 @torch.compiler.disable
@@ -61,91 +31,110 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     layout: Layout | None = None,
 ) -> Tensor:
-    """torch's function of this name, over whole sequences when the tensors are shards of them.
+    """torch's function of this name, over whole sequences wherever their tokens are held.
 
-    ``layout`` says which batch they are from, in a step that has sharded several.
+    ``layout`` says which batch the tensors are from, in a step that has several.
     """
-    scope = active_scope()
-    shard = None
-    if scope is not None:
-        shard = scope.resolve() if layout is None else scope.step.shard_for(layout)
-    elif layout is not None and not layout.is_plain:
+    scope, attn_mask = active_scope(), gather(attn_mask)
+    if scope is None and layout is not None and not layout.is_plain:
         raise RuntimeError("`layout` was given outside a step. There, call `ring_attention` with a process group.")
-    options: dict[str, Any] = {"dropout_p": dropout_p, "scale": scale}
-    # torch's function is itself overridden inside a step.
-    with torch._C.DisableTorchFunction():
-        if scope is None or shard is None or not reads_shards(scope, shard, query, key, value):
+
+    def run_locally() -> Tensor:
+        q, k, v = (gather(x, "attention") for x in (query, key, value))
+        # torch's function is itself overridden inside a step.
+        with torch._C.DisableTorchFunction():
             return F.scaled_dot_product_attention(
-                query, key, value, attn_mask, is_causal=is_causal, enable_gqa=enable_gqa, **options
+                q, k, v, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
             )
-        if query.ndim == 3:
-            mask = attn_mask[:, None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
-            return _attend(scope, shard, query[:, None], key[:, None], value[:, None], mask, is_causal, options)[:, 0]
-        mask = attn_mask[None] if attn_mask is not None and attn_mask.ndim == 3 else attn_mask
-        return _attend(scope, shard, query, key, value, mask, is_causal, options)
+
+    if scope is None or scope.is_whole or query.ndim < 3 or query.is_nested or key.shape[:-3] != query.shape[:-3]:
+        return run_locally()
+    if layout is not None and scope.region is None:
+        scope = replace(scope, shard=scope.step.shard_for(layout))
+    four_dims = partial(_four_dims, scope, query)
+    request = Request(
+        *map(four_dims, (query, key, value)),
+        visible=Reach.of(is_causal, None),
+        mask=None if attn_mask is None else four_dims(attn_mask[(None,) * (query.ndim - attn_mask.ndim)], is_mask=True),
+        options={"dropout_p": dropout_p, "scale": scale},
+        run_locally=lambda: four_dims(run_locally()),
+    )
+    out = attend(scope, request)
+    return out if query.ndim == 4 else out.reshape(*query.shape[:-1], value.shape[-1])
 
 
-def reads_shards(scope: Scope, shard: Shard, query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """Whether the keys are a shard of the sequence. Otherwise they are a context, and attention stays local."""
-    step, local = scope.step, shard.layout.local_length
-    kv = (scope.declared or Attention()).kv
-    if kv != "auto":
-        return kv == "sharded"
-    if key.shape[-2] != local:
-        step.context_lengths.add(key.shape[-2])
-        shard.attention_calls += query.shape[-2] == local
-        return False
-    if shard.layout.size == 1:
-        return query.shape[-2] == local
-    if local in step.context_lengths or any(local in x.shape[1:-1] for x in step.whole_inputs):
-        # A context has had this very length, so look at the values: a context's are the same on every rank.
-        samples = torch.stack([key.detach().float().sum(-1), value.detach().float().sum(-1)])
-        gathered = raw_all_gather(samples[None], 0, shard.group)
-        if torch.allclose(gathered, gathered[:1].expand_as(gathered), rtol=1e-4, atol=0) and gathered.any():
-            return False
-    if query.shape[-2] != local:
-        raise NotImplementedError(
-            f"{query.shape[-2]} queries that are not a shard attend to a shard of {local} keys. Gather the keys' "
-            "source with `gather_sequence` first, or declare `Attention(kv='replicated')` if they are a context."
+def _four_dims(scope: Scope, query: Tensor, x: Tensor, *, is_mask: bool = False) -> Tensor:
+    """Code may fold the heads into the rows, or give them several dimensions."""
+    if x.ndim == 4:
+        return x
+    if is_mask and math.prod(x.shape[:-2]) == 1:
+        return x.reshape(1, 1, *x.shape[-2:])
+    x = x.expand(*query.shape[:-2], *x.shape[-2:]) if is_mask else x
+    rows = scope.region.shard.valid.shape[0] if scope.region is not None and x.ndim == 3 else len(x)
+    return x.reshape(rows if len(x) % rows == 0 else len(x), -1, *x.shape[-2:])
+
+
+def attend(scope: Scope, request: Request) -> Tensor:
+    request = request if scope.declared is None else replace(request, declared=scope.declared)
+    if scope.region is not None:
+        return scope.region.attend(scope.step, request)
+    if request.declared.kv == "replicated" or request.q.shape[2] != request.k.shape[2]:
+        return _on_context(scope, request)
+    shard = scope.resolve() if scope.is_local else None
+    return _on_whole(scope, request) if shard is None else _on_step_shard(scope, shard, request)
+
+
+def _on_context(scope: Scope, request: Request) -> Tensor:
+    shard = scope.resolve() if scope.is_local else None
+    if shard is not None:
+        shard.attention_calls += 1
+        if (
+            request.declared.kv != "replicated"
+            and request.k.shape[2] == shard.layout.local_length != shard.global_length
+        ):
+            raise NotImplementedError(
+                f"{request.q.shape[2]} queries that are not a shard attend to a shard of {request.k.shape[2]} keys. "
+                "Gather the keys' source with `gather_sequence` first, or declare `Attention(kv='replicated')` if they "
+                "are a context."
+            )
+    return request.run_locally()
+
+
+def _on_step_shard(scope: Scope, shard: Shard, request: Request) -> Tensor:
+    """The step itself attends, outside any model that the check could look at."""
+    local, mask = shard.layout.local_length, request.mask
+    if request.k.shape[2] != local:
+        return request.run_locally()
+    is_unclear = shard.layout.size > 1 and any(local in x.shape[1:-1] for x in scope.step.whole_inputs)
+    if is_unclear and request.declared.kv == "auto":
+        raise RuntimeError(
+            f"These {local} keys may be a shard, or come from a whole batch field that is as long. Say which in "
+            "`context_parallel_plan()`, with `Attention(kv='sharded')` or `Attention(kv='replicated')`."
         )
-    return True
+    is_whole = mask is None or mask.shape[3] != local or shard.layout.keeps_shape
+    return attend_on_shard(
+        scope.step, shard, request, "whole" if is_whole else "keys" if mask.shape[2] == 1 else "local"
+    )  # type: ignore[union-attr]
 
 
-def _attend(
-    scope: Scope, shard: Shard, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, options: dict
-) -> Tensor:
-    declared: Attention = scope.declared or Attention()
-    if scope.step.probe is not None:
-        options["dropout_p"] = 0.0
-    if scope.step.is_reference and declared.softcap is None and (mask is not None or declared.is_causal is None):
-        return _dense(shard, q, k, v, mask, is_causal, options)
-    if declared.is_causal is not None:
-        mask, is_causal = None, declared.is_causal
-    elif mask is not None and mask.shape[-1] == shard.layout.local_length:
-        if is_padding_mask(shard, mask):
-            mask = None
-        elif shard.layout.local_shape != shard.documents.real.shape:
-            raise local_mask_error(f"An `attn_mask` of shape {tuple(mask.shape)}")
-    k, v = k[:, :: declared.kv_repeats], v[:, :: declared.kv_repeats]
-    extra = {"window": declared.window, "softcap": declared.softcap, "attn_mask": mask}
-    return shard.attend(q, k, v, is_causal=is_causal, **extra, **options)
-
-
-def is_padding_mask(shard: Shard, mask: Tensor) -> bool:
-    """Whether a ``[rows, 1, 1, local]`` mask hides only slots that attention skips anyway."""
-    if mask.shape != (shard.layout.local_rows, 1, 1, shard.layout.local_length):
-        return False
-    visible = mask if mask.dtype == torch.bool else mask == 0
-    return bool((visible[:, 0, 0] | ~shard.valid).all())
-
-
-def _dense(
-    shard: Shard, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, is_causal: bool, options: dict
-) -> Tensor:
-    """torch's own attention with the module's own mask, with documents kept apart."""
-    shard.attention_calls += 1
-    visible = shard.same_document()[:, None]
-    visible = visible.tril() if is_causal else visible
-    if mask is not None:
-        visible = mask & visible if mask.dtype == torch.bool else torch.where(visible, mask, -torch.inf)
-    return F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=q.shape[1] != k.shape[1], **options)
+def _on_whole(scope: Scope, request: Request) -> Tensor:
+    """Shard this one call. The activations around it stay whole."""
+    step, q, mask = scope.step, request.q, request.mask
+    source = q.parts.placement.shard if isinstance(q, ShardedTensor) else None
+    is_sharded = source is not None and source.documents.shape == (len(q), q.shape[2])
+    documents = source.documents if source is not None and is_sharded else scope.documents_of((len(q), q.shape[2]))
+    is_unusual = request.refusal is not None or (mask is not None and (mask.requires_grad or mask.shape[3] == 1))
+    is_as_it_is = documents.is_plain and request.declared == Attention() and scope.text is None
+    if (is_as_it_is and step.mesh.context is None) or (is_unusual and not documents.is_packed and scope.text is None):
+        step.obstacles += [request.refusal or "Its mask is a learned bias."] * is_unusual
+        return request.run_locally()
+    shard = source if source is not None and is_sharded else step.inner_shard(documents, q.device, is_row_free=False)
+    if shard.group is None and shard.layout.keeps_shape and not is_sharded:
+        return attend_on_shard(
+            step, shard, replace(request, **{name: gather(getattr(request, name)) for name in "qkv"})
+        )
+    step.attended_whole |= not is_sharded
+    meet(shard, "attention")
+    local = {name: local_part(getattr(request, name), shard, 2) for name in "qkv"}
+    out = whole_shaped_output(attend_on_shard(step, shard, replace(request, **local)), shard, 0, 2)
+    return out if is_sharded else gather(out, "attention")

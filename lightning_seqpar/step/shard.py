@@ -1,6 +1,6 @@
 """This rank's part of a batch, and the operations that span the parts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,17 +8,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from lightning_seqpar.attention.cost import pairs_computed
 from lightning_seqpar.attention.functional import hybrid_attention, kernels_used
 from lightning_seqpar.attention.ulysses import choose_ulysses_size
-from lightning_seqpar.distributed.collectives import Group, all_gather, all_reduce, group_rank, group_size
+from lightning_seqpar.distributed.collectives import all_gather, all_reduce
+from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.kernels.cpu import fast_cpu_dtype
 from lightning_seqpar.kernels.sums import accumulation_dtype
-from lightning_seqpar.layout.batch import IGNORE_INDEX, Sequences
+from lightning_seqpar.layout.batch import Sequences
 from lightning_seqpar.layout.documents import Documents
-from lightning_seqpar.layout.host import HostCopies, to_device
+from lightning_seqpar.layout.fields import IGNORE_INDEX
+from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach, Window
 from lightning_seqpar.layout.tree import Path
 
@@ -34,6 +38,8 @@ class Settings:
     remove_padding: bool = False
     # Context ranks on one node.
     node_size: int = 1
+    # Whether a module that is not token-wise is an error, and is looked for at length.
+    verify: bool = True
     # The mask whose work the layout evens out.
     is_causal: bool = True
     window: Window = None
@@ -54,6 +60,11 @@ class Settings:
             return self.ulysses_size
         return choose_ulysses_size(heads, kv_heads, size, self.node_size, hybrid=self.attention == "hybrid")
 
+    def for_tables(self, documents: Documents) -> "Settings":
+        """Settings that keep the rows and cut them all alike, so that a table without rows, as of RoPE, can be cut."""
+        is_alike = documents.has_equal_rows or self.layout_kind == "contiguous"
+        return replace(self, remove_padding=False, layout=self.layout if is_alike else "zigzag")
+
     def plan(self, documents: Documents, size: int) -> Layout:
         mask = {"is_causal": self.is_causal, "window": self.window}
         return documents.plan(size, kind=self.layout_kind, remove_padding=self.remove_padding, **mask)
@@ -63,36 +74,64 @@ class Settings:
 class Shard:
     """The tokens of a batch that this rank holds. :func:`current_shard` returns it inside a step."""
 
+    # Whether tensors in its scope are parts of the sequences.
+    is_local = True
+
     def __init__(
         self,
         documents: Documents,
         settings: Settings,
-        group: Group,
+        mesh: Mesh,
         device: torch.device,
+        host: HostCopies,
         sequences: Sequences | None = None,
     ) -> None:
-        self.documents, self.settings, self.group, self.device = documents, settings, group, device
-        self.layout, self.rank = settings.plan(documents, group_size(group)), group_rank(group)
-        # The batch fields behind this shard; none when sharding starts inside the model.
+        self.documents, self.settings, self.mesh, self.device, self.host = documents, settings, mesh, device, host
+        self.group, self.rank = mesh.context, mesh.context_rank
+        # The batch fields behind this shard; none when it is cut inside a model.
         self.sequences = sequences
-        self.host = HostCopies() if sequences is None else sequences.host
         # The shards of the fields with a known meaning, and which of those were not in the batch.
         self.fields: dict[str, Tensor] = {}
         self.added: set[str] = set()
+        # The per-token results that the library has given to a step on this shard, as keys.
+        self.results = WeakIdKeyDictionary()
+        self.has_pooled = False
         self.attention_calls = 0
         # Query-key pairs that this rank has computed, over all heads.
         self.pairs = 0
         self._wholes: list[tuple[Tensor, int, Tensor]] = []
+        # What layer after layer asks for again: arguments that have been cut, and the last mask that was read.
+        self.cut_arguments = WeakIdKeyDictionary()
+        self.read_mask: tuple[Any, Tensor, Mask | None] | None = None
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.settings.plan(self.documents, self.mesh.context_size)
+
+    @cached_property
+    def slots(self) -> np.ndarray:
+        """``[rows, length]``: each token's slot, counting through all ranks' shards; -1 for removed padding."""
+        return self.layout.slots().numpy()
+
+    @cached_property
+    def real_slots(self) -> np.ndarray:
+        """The same with -1 for all padding, where a model's output means nothing."""
+        return self.slots if self.documents.real.all() else np.where(self.documents.real, self.slots, -1)
 
     @property
     def global_length(self) -> int:
         """The length of the whole rows."""
-        return self.layout.length
+        return self.documents.shape[1]
 
     @property
     def known(self) -> dict[str, Any]:
         """The batch's whole fields with a known meaning."""
         return {} if self.sequences is None else self.sequences.known
+
+    @property
+    def targets(self) -> Tensor | None:
+        """The batch's per-token targets, as its loss reads them."""
+        return self.fields.get("shift_labels", self.fields.get("labels"))
 
     @cached_property
     def positions(self) -> Tensor:
@@ -131,23 +170,21 @@ class Shard:
         totals = totals.index_add(0, bins.where(self.valid, count).flatten(), x.flatten(0, 1).to(dtype))
         return all_reduce(totals[:count], self.group).to(x.dtype if x.is_floating_point() else dtype)
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, is_causal: bool, **options: Any) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, visible: Mask, **options: Any) -> Tensor:
         """Attention on ``[rows, heads, local, size]`` shards; see :func:`hybrid_attention` for the options."""
         self.attention_calls += 1
         options = {name: value for name, value in options.items() if value is not None}
         settings, layout = self.settings, self.layout
         is_ordinary = layout.is_plain and settings.kernel == "auto" and options.keys() <= {"scale", "dropout_p"}
-        if is_ordinary and _torch_is_fused(q, k, v, options.get("dropout_p", 0.0)):
+        if is_ordinary and visible in (Reach(), Reach(right=0)) and _torch_is_fused(q, k, v, options.get("dropout_p")):
             kernels_used(layout).add("torch")
+            options |= {"is_causal": visible != Reach(), "enable_gqa": q.shape[1] != k.shape[1]}
             # torch's function is overridden inside a step, and would lead back here.
             with torch._C.DisableTorchFunction():
-                grouped = q.shape[1] != k.shape[1]
-                return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, enable_gqa=grouped, **options)
+                return F.scaled_dot_product_attention(q, k, v, **options)
         ulysses_size = settings.ulysses_size_for(q.shape[1], k.shape[1], layout.size)
         if layout.size > 1:
-            cut = layout.chunked(options["chunk_size"]) if "chunk_size" in options else layout
-            reach = Reach.of(is_causal, options.get("window"))
-            self.pairs += pairs_computed(cut, reach, q.shape[1], ulysses_size, self.rank)
+            self.pairs += pairs_computed(layout, visible, q.shape[1], ulysses_size, self.rank)
         return hybrid_attention(
             q,
             k,
@@ -155,7 +192,7 @@ class Shard:
             layout=layout,
             group=self.group,
             ulysses_size=ulysses_size,
-            is_causal=is_causal,
+            visible=visible,
             kernel=settings.kernel,
             **options,
         )
@@ -177,7 +214,7 @@ class Shard:
         labels = sequences.labels
         if adds_targets and labels is not None and "shift_labels" not in self.fields:
             if not sequences.fields[sequences.paths["labels"]][1].shift:
-                sequences.refuse_targets_on_padding(self.host.read(labels))
+                refuse_targets_on_padding(self.host.read(labels), self.known.get("attention_mask"), self.host)
             missing["shift_labels"] = self._shift(labels, IGNORE_INDEX), IGNORE_INDEX
         for name, (whole, fill) in missing.items() if sequences.is_named else ():
             self.added.add(name)
@@ -189,10 +226,6 @@ class Shard:
             return self.documents.shift(whole, fill, dim)
         # Targets and masks are counted on the host.
         return self.host.upload(self.documents.shift(self.host.read(whole), fill, dim), whole.device)
-
-    def keep_from_host(self, targets: Tensor) -> Tensor:
-        """Upload and shard whole rows of targets, which then count as a batch field."""
-        return self._keep(None, self.host.upload(targets, self.device), 1, IGNORE_INDEX, None)
 
     def _keep(self, name: str | None, whole: Tensor, dim: int, fill: float, row_dim: int | None) -> Tensor:
         # Inference tensors have no version, and the version tells whether the step has changed a field in place.
@@ -213,11 +246,6 @@ class Shard:
         """The whole tensor that ``x`` was cut from, unless ``x`` is not a batch field or has been changed."""
         return next((whole for local, version, whole in self._wholes if x is local and x._version == version), None)
 
-    def is_field(self, x: Any) -> bool:
-        """Whether ``x`` is a ``[rows, local]`` batch field, unchanged."""
-        whole = self.original(x)
-        return whole is not None and whole.shape == self.documents.real.shape
-
     def is_generated(self, x: Any) -> bool:
         """Whether ``x`` is a field that sharding added, unchanged."""
         return any(x is self.fields[name] for name in self.added) and self.original(x) is not None
@@ -231,26 +259,76 @@ class Shard:
         """Like :meth:`whole`, on the host. For a batch field there is no wait either."""
         return self.host.read(self.whole(x, fill=fill))
 
-    def next_token_targets(self, labels: Tensor, shift_labels: Tensor | None = None) -> Tensor:
-        """The shard of the targets for these unshifted labels, whether they are the batch's or made in the step."""
-        ours = self.fields.get("shift_labels")
-        if shift_labels is not None and not self.is_generated(shift_labels):
-            return shift_labels
-        if ours is not None and labels is self.fields.get("labels") and self.original(labels) is not None:
-            return ours
-        whole = self.whole_on_host(labels, fill=IGNORE_INDEX)
-        if self.sequences is not None:
-            self.sequences.refuse_targets_on_padding(whole)
-        return self.keep_from_host(self.documents.shift(whole, IGNORE_INDEX))
+    def whole_labels(self, labels: Tensor) -> Tensor:
+        """Whole rows of unshifted labels: the loader's own if these are the batch's, whatever `batch_spec` has done."""
+        is_the_batchs = labels is self.fields.get("labels") and self.original(labels) is not None
+        return self.known["labels"] if is_the_batchs else self.whole(labels, fill=IGNORE_INDEX)
 
-    def same_document(self) -> Tensor:
-        """``[rows, length, length]``, for short probes: a key is in the query's document, or is the query."""
-        numbers = self.documents.numbers[:, :, None]
-        same = (numbers == numbers.transpose(0, 2, 1)) & (numbers >= 0)
-        return to_device(same | np.eye(self.global_length, dtype=bool), self.device)
+    def forget_graphs(self) -> None:
+        """Let go of every tensor that needs a gradient."""
+        self._wholes = [entry for entry in self._wholes if not entry[2].requires_grad]
+        self.fields = {name: x for name, x in self.fields.items() if not x.requires_grad}
+        self.sequences, self.read_mask = None, None
 
 
-def _torch_is_fused(q: Tensor, k: Tensor, v: Tensor, dropout_p: float) -> bool:
+class WholeRows(Shard):
+    """Stands for the batch in a step that sees all of it: the one shard of a group of one."""
+
+    is_local = False
+
+    def __init__(self, sequences: Sequences, mesh: Mesh) -> None:
+        alone = mesh.without_context()
+        super().__init__(sequences.documents, Settings(), alone, sequences.device, sequences.host, sequences)
+        self._held = [x for x, _ in sequences.fields.values()]
+        self.fields = {
+            name: sequences.known[name] for name, path in sequences.paths.items() if path in sequences.fields
+        }
+        self._labels, self._has_shifted_labels = sequences.labels, False
+
+    def lookups(self, *, adds_targets: bool) -> dict[str, Any]:
+        """How to make each field that the batch lacks and a step may ask for."""
+        makers = {"position_ids": lambda: self.positions}
+        if adds_targets and self._labels is not None:
+            self._has_shifted_labels = "shift_labels" not in self.fields
+            makers["shift_labels"] = lambda: self.shifted_labels
+        return {name: make for name, make in makers.items() if name not in self.fields}
+
+    @property
+    def targets(self) -> Tensor | None:
+        if self._has_shifted_labels:
+            return self.shifted_labels
+        return super().targets
+
+    @cached_property
+    def shifted_labels(self) -> Tensor:
+        assert self._labels is not None
+        refuse_targets_on_padding(self.host.read(self._labels), self.fields.get("attention_mask"), self.host)
+        return self._shift(self._labels, IGNORE_INDEX)
+
+    def holds(self, x: Any) -> bool:
+        return any(x is held for held in self._held)
+
+    def original(self, x: Any) -> Tensor | None:
+        return x
+
+    def whole_labels(self, labels: Tensor) -> Tensor:
+        return labels
+
+    def forget_graphs(self) -> None:
+        self._held = [x for x in self._held if not x.requires_grad]
+        super().forget_graphs()
+
+
+def refuse_targets_on_padding(labels: Tensor, mask: Any, host: HostCopies, ignore_index: int = IGNORE_INDEX) -> None:
+    """``labels`` are whole rows on the host."""
+    if isinstance(mask, Tensor) and mask.shape == labels.shape and (labels[host.read(mask) == 0] != ignore_index).any():
+        raise ValueError(
+            "`labels` has targets where `attention_mask` is 0, and padding cannot be trained on. "
+            "Set them to -100: `labels = labels.masked_fill(attention_mask == 0, -100)`."
+        )
+
+
+def _torch_is_fused(q: Tensor, k: Tensor, v: Tensor, dropout_p: float | None) -> bool:
     """Whether torch's own function is as fast as ours, and sure not to fall back to a full matrix of scores."""
     if q.shape[-1] != v.shape[-1]:
         return False

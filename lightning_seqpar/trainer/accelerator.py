@@ -12,6 +12,7 @@ from lightning.pytorch.utilities.exceptions import MisconfigurationException
 from typing_extensions import override
 
 from lightning_seqpar.kernels.npu import require_torch_npu
+from lightning_seqpar.trainer import private
 
 
 class NPUAccelerator(Accelerator):
@@ -102,7 +103,7 @@ def refuse_cpu_on_npu_host(trainer: pl.Trainer) -> None:
     if isinstance(trainer.accelerator, NPUAccelerator):
         _require_npu_device(device)
     # Lightning overwrites accelerator="auto" with "cpu" and keeps no record, so only an instance shows a choice.
-    chosen = isinstance(trainer._accelerator_connector._accelerator_flag, Accelerator)
+    chosen = private.was_given_an_accelerator_instance(trainer)
     if (
         device.type == "cpu"
         and not chosen

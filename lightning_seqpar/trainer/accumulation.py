@@ -6,15 +6,16 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from lightning.fabric.utilities.types import _Stateful
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from torch import Tensor
+from torch.distributed.checkpoint.stateful import Stateful
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import BatchSpec, find_sequences
 from lightning_seqpar.layout.host import HostCopies, to_device
+from lightning_seqpar.step.weighting import Mean
+from lightning_seqpar.trainer import private
 
 
 class _Peeked(Iterator):
@@ -39,8 +40,8 @@ class ReadAhead:
         self._states: dict[int, list[Any]] = {}
 
     def peek(self, count: int) -> list[Any]:
-        fetcher = self.loop._data_fetcher
-        if not isinstance(fetcher, _PrefetchDataFetcher):
+        fetcher = private.fetcher_of(self.loop)
+        if not isinstance(fetcher, private.PrefetchingFetcher):
             raise NotImplementedError(
                 "A `training_step` that takes `dataloader_iter` cannot be normalised over accumulated batches. Take "
                 "`batch` instead, or set `accumulate_grad_batches=1`."
@@ -59,7 +60,7 @@ class ReadAhead:
 
     def note_position(self) -> None:
         """Call before a batch is pulled from the loaders."""
-        fetcher = self.loop._data_fetcher
+        fetcher = private.fetcher_of(self.loop)
         assert fetcher is not None
         pulled = fetcher.fetched + len(getattr(fetcher.iterator, "buffer", ()))
         done = self.loop.epoch_loop.batch_progress.current.processed
@@ -76,30 +77,37 @@ class ReadAhead:
         self._states.clear()
 
     def _current_states(self) -> list[Any]:
-        return [copy.deepcopy(loader.state_dict()) for loader in stateful_loaders(self.loop)]
+        return [copy.deepcopy(loader.state_dict()) for loader in stateful_loaders(self.loop.trainer)]
 
 
-def stateful_loaders(loop: Any) -> list[Any]:
-    loaders = [] if loop._combined_loader is None else loop._combined_loader.flattened
-    return [loader for loader in loaders if isinstance(loader, _Stateful)]
+def is_last_batch(trainer: Trainer) -> bool:
+    """Of the training epoch, also where a limit ends it."""
+    return (
+        trainer.is_last_batch
+        or trainer.fit_loop.epoch_loop.batch_progress.current.ready == trainer.num_training_batches
+    )
 
 
-def plausible_counts(batch: Any, spec: BatchSpec, reduction: str, host: HostCopies) -> list[int]:
-    """The numbers of targets, or of samples with targets, that a loss might find in this batch."""
-    counts = []
-    for sequences in find_sequences(batch, {} if spec == "manual" else spec, host):
+def stateful_loaders(trainer: Trainer) -> list[Any]:
+    return [loader for loader in private.training_loaders(trainer) if isinstance(loader, Stateful)]
+
+
+def plausible_counts(batch: Any, spec: BatchSpec, mean: Mean, host: HostCopies) -> list[int]:
+    """The numbers of targets, or of samples with targets, that a loss like ``mean`` might find in this batch."""
+    counts, found = [], find_sequences(batch, {} if spec == "manual" else spec, host)
+    for sequences in [each for each in found if (each.parent, each.prefix) == mean.source] or found:
         for mask in sequences.target_masks():
-            if reduction == "sample":
+            if mean.reduction == "sample":
                 counts.append(len(np.unique(sequences.documents.numbers[mask.numpy()])))
             else:
                 counts.append(int(mask.sum()))
     return counts
 
 
-class Window:
-    """The micro-batches of one optimizer step, from the first that asks for a loss scale."""
+class AccumulationWindow:
+    """The micro-batches of one optimizer step, from the first that has a loss to weight."""
 
-    def __init__(self, trainer: Trainer, mesh: Mesh, read_ahead: ReadAhead, count: Callable[[Any, str], list[int]]):
+    def __init__(self, trainer: Trainer, mesh: Mesh, read_ahead: ReadAhead, count: Callable[[Any, Mean], list[int]]):
         self.progress = trainer.fit_loop.epoch_loop.batch_progress.current
         self.mesh, self.device, self.count = mesh, trainer.strategy.root_device, count
         self.accumulation, self.first = trainer.accumulate_grad_batches, self.progress.ready
@@ -112,18 +120,19 @@ class Window:
     def is_current(self) -> bool:
         return self.progress.ready <= self.first + len(self.ahead)
 
-    def loss_scale(self, count: int, reduction: str, batch: Any, call: int) -> Tensor | float:
-        """The factor for the summed loss of this micro-batch's ``call``-th loss."""
+    def weight(self, mean: Mean, batch: Any, call: int) -> Tensor | float:
+        """The factor for the gradient of this micro-batch's ``call``-th mean loss."""
+        count, reduction = mean.count, mean.reduction
         # Lightning divides by the accumulation count, and gradients are averaged over data ranks.
         if reduction == "batch":
-            return self.accumulation / (len(self.ahead) + 1) / max(count, 1)
+            return self.accumulation / (len(self.ahead) + 1)
         index = self.progress.ready - self.first
         if index == 0:
-            counts = [count, *self._counts_ahead(count, reduction, batch)]
+            counts = [count, *self._counts_ahead(mean, batch)]
             self.losses[reduction, call] = counts, self._total(sum(counts))
         if (reduction, call) not in self.losses or self.losses[reduction, call][0][index] != count:
             raise _miscounted(count, reduction, self.losses.get((reduction, call), ([0] * (index + 1),))[0][index])
-        return self.accumulation * self.mesh.data_size / self.losses[reduction, call][1]
+        return count * self.accumulation * self.mesh.data_size / self.losses[reduction, call][1]
 
     def _total(self, count: int) -> Tensor | int:
         """At least 1. The sum over data ranks stays on the device, so that the host does not wait for it."""
@@ -131,15 +140,15 @@ class Window:
             return max(count, 1)
         return raw_all_reduce(to_device(np.array([count]), self.device), self.mesh.data)[0].clamp(min=1)
 
-    def _counts_ahead(self, count: int, reduction: str, batch: Any) -> list[int]:
+    def _counts_ahead(self, mean: Mean, batch: Any) -> list[int]:
         if not self.ahead:
             return []
-        plausible = self.count(batch, reduction)
-        if count not in plausible:
-            raise _miscounted(count, reduction, plausible[0] if plausible else 0)
-        # The way of counting that fits this batch is the one that the step uses.
-        way = plausible.index(count)
-        return [self.count(ahead, reduction)[way] for ahead in self.ahead]
+        plausible = self.count(batch, mean)
+        if mean.count not in plausible:
+            raise _miscounted(mean.count, mean.reduction, plausible[0] if plausible else 0)
+        # Each later micro-batch proves this way of counting right, or raises.
+        way = plausible.index(mean.count)
+        return [self.count(ahead, mean)[way] for ahead in self.ahead]
 
 
 def _miscounted(seen: int, reduction: str, expected: int) -> RuntimeError:

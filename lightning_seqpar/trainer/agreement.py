@@ -32,6 +32,11 @@ def fingerprint(batch: Any, host: HostCopies | None = None, *, floats: bool = Tr
     return zlib.crc32(repr(_describe(batch, host or HostCopies(), floats)).encode())
 
 
+def describe_values(values: Any) -> dict[str, tuple[Any, int]]:
+    """The shape and a checksum of each tensor and string."""
+    return _describe(values, HostCopies(), True)
+
+
 def _describe(batch: Any, host: HostCopies, floats: bool) -> dict[str, tuple[Any, int]]:
     described: dict[str, tuple[Any, int]] = {}
     compared: dict[str, Tensor] = {}

@@ -1,5 +1,7 @@
 """Checkpoints that do not depend on the mesh: one ordinary file, or a folder of shards."""
 
+import functools
+import operator
 import os
 import shutil
 import uuid
@@ -11,11 +13,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.collectives import broadcast_object, group_rank
 from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild
 from lightning_seqpar.model_parallel.sharding import own_part
-from lightning_seqpar.models.plan import plain_name
+from lightning_seqpar.models.names import plain_name
 
 # Of everything that this library adds to a checkpoint.
 FORMAT_VERSION = 1
@@ -114,9 +117,7 @@ def load_file(path: Path, weights_only: bool | None) -> dict[str, Any]:
 
 def placed_like(checkpoint: dict[str, Any], root: tuple, likes: Mapping[tuple, Tensor], *, alone: bool = False) -> Any:
     """A part of a checkpoint, with its tensors read and sharded as the tensors in ``likes`` at the same paths are."""
-    part: Any = checkpoint
-    for key in root:
-        part = part[key]
+    part = functools.reduce(operator.getitem, root, checkpoint)
     placed, unread = {}, {}
     for path, x in leaves(part):
         if not isinstance(x, Tensor):
@@ -136,6 +137,19 @@ def placed_like(checkpoint: dict[str, Any], root: tuple, likes: Mapping[tuple, T
 
         dcp.load(unread, checkpoint_id=checkpoint[_SHARDS]["folder"], no_dist=alone)
     return rebuild(part, placed)
+
+
+def optimizer_state_for(optimizer: Optimizer, checkpoint: dict[str, Any], root: tuple) -> dict[str, Any]:
+    """The state at ``root``, sharded as the optimizer's parameters are."""
+    saved = functools.reduce(operator.getitem, root, checkpoint)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    numbers = [number for group in saved["param_groups"] for number in group["params"]]
+    likes = {
+        ("state", number, name): parameter
+        for number, parameter in zip(numbers, parameters, strict=False)
+        for name in saved["state"].get(number, ())
+    }
+    return placed_like(checkpoint, root, likes)
 
 
 def consolidate_checkpoint(folder: str | Path, file: str | Path, *, weights_only: bool | None = None) -> None:

@@ -6,14 +6,15 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 from lightning.pytorch import Trainer
-from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from typing_extensions import override
 
 from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.trainer import private
 from lightning_seqpar.trainer.checkpoints import gather_tensors, plain_state_dict
 
 # How long other ranks get to report their own error, and how long this one gets to shut down.
@@ -21,41 +22,39 @@ _GRACE_SECONDS, _EXIT_SECONDS = 3, 15
 PARENT_VARIABLE = "SEQPAR_PARENT_PID"
 
 
-class ScriptLauncher(_SubprocessScriptLauncher):
+class ScriptLauncher(private.ScriptLauncherBase):
     """Runs the script again for the other ranks, and tells them which process to watch."""
 
     @override
-    def _call_children_scripts(self) -> None:
+    def before_children_start(self) -> None:
         os.environ[PARENT_VARIABLE] = str(os.getpid())
-        super()._call_children_scripts()
 
 
-class GatheringLauncher(_MultiProcessingLauncher):
+class GatheringLauncher(private.ProcessLauncherBase):
     """Spawn and fork, handing the whole trained weights back to the parent process."""
 
     @override
-    def _collect_rank_zero_results(self, trainer: Trainer, results: Any) -> Any:
+    def collect(self, original: Callable[[], Any], trainer: Trainer) -> Any:
         module = trainer.lightning_module
         state = gather_tensors(plain_state_dict(module)) if trainer.state.fn == "fit" else {}
         with Swaps() as swaps:
             swaps.set(module, "state_dict", lambda: state)
-            return super()._collect_rank_zero_results(trainer, results)
+            return original()
 
     @override
-    def _recover_results_in_main_process(self, worker_output: Any, trainer: Trainer) -> None:
+    def before_recovery(self, trainer: Trainer, has_weights: bool) -> None:
         module = trainer.lightning_module
         # Lightning would load the weights into a module that has not built its model yet, and so drop them.
         is_unbuilt = is_overridden("configure_model", module) and next(module.parameters(), None) is None
-        if worker_output.weights_path is not None and is_unbuilt and getattr(self._strategy, "fsdp", None) != "manual":
+        if has_weights and is_unbuilt and getattr(trainer.strategy, "fsdp", None) != "manual":
             module.configure_model()
-        super()._recover_results_in_main_process(worker_output, trainer)
 
 
 class JobGuard:
     """A rank that waits in a collective does not notice that its peer has gone. Its process must be ended for it."""
 
     def __init__(self, launcher: Any) -> None:
-        self._children = launcher.procs if isinstance(launcher, _SubprocessScriptLauncher) else []
+        self._children = launcher.procs if isinstance(launcher, ScriptLauncher) else []
         self._is_over = threading.Event()
         # Other launchers watch their ranks themselves, and a shell that started a rank is free to go.
         if os.environ.get(PARENT_VARIABLE) == str(os.getppid()):

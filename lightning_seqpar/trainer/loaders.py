@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from lightning.fabric.utilities.seed import pl_worker_init_function
-from lightning.pytorch.utilities.data import _update_dataloader
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Sampler
 
 from lightning_seqpar.distributed.collectives import broadcast_object, group_rank
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.rng.randomizer import ambient_state, restoring_ambient, seed_ambient, set_ambient_state
+from lightning_seqpar.rng.ambient import ambient_state, restoring_ambient, seed_ambient, set_ambient_state
 from lightning_seqpar.rng.seeds import CPU, derive_seed
+from lightning_seqpar.trainer import private
 
 
 class DataRankSampler(Sampler):
@@ -58,7 +58,7 @@ def split_by_data_rank(loader: Any, mesh: Mesh, *, seed: int, epoch: int, pad: b
     if isinstance(sampler, DistributedSampler | DataRankSampler):
         return loader
     split = DataRankSampler(sampler, mesh.data_rank, mesh.data_size, seed=seed, epoch=epoch, pad=pad)
-    return _update_dataloader(loader, split)
+    return private.with_sampler(loader, split)
 
 
 def seed_workers_by_data_rank(loader: Any, mesh: Mesh) -> None:

@@ -10,6 +10,7 @@ from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import raw_all_gather
 from lightning_seqpar.distributed.transfer import Traffic, traffic
+from lightning_seqpar.trainer import private
 from lightning_seqpar.trainer.strategy import mesh_of
 
 
@@ -89,7 +90,7 @@ class SequenceParallelMonitor(pl.Callback):
         named = {f"seqpar/{name}": value for name, value in metrics.items()}
         trainer.callback_metrics.update(named)
         for logger in trainer.loggers:
-            step = trainer.fit_loop.epoch_loop._batches_that_stepped
+            step = private.logged_step(trainer)
             logger.log_metrics({name: float(value) for name, value in named.items()}, step=step)
         self._reset()
 

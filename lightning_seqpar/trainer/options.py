@@ -36,7 +36,7 @@ def check_options(strategy: Any) -> None:
     if strategy.fsdp_shard_size is not None and strategy.fsdp is not True:
         raise ValueError(f"`fsdp_shard_size={strategy.fsdp_shard_size}` needs `fsdp=True`.")
     # Lightning hands any keyword that it does not know to DDP, long after the processes have started.
-    for name in strategy._ddp_kwargs:
+    for name in strategy.ddp_options:
         if name not in inspect.signature(DistributedDataParallel).parameters:
             own = list(inspect.signature(type(strategy)).parameters)[:-1]
             raise TypeError(f"`{name}` is not an option of the strategy or of DDP. The strategy's are {own}.")

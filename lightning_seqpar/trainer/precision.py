@@ -15,7 +15,7 @@ from lightning_seqpar.distributed.gradients import gradient_norm, local
 from lightning_seqpar.step.swaps import Swaps
 
 
-def autocast_dtype(plugin: Precision) -> torch.dtype | None:
+def autocast_dtype(plugin: Any) -> torch.dtype | None:
     return {"bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}.get(plugin.precision)
 
 
@@ -55,7 +55,11 @@ def keep_rope_precise(convert: Callable, module: nn.Module) -> nn.Module:
 def adapt_to_shards(plugin: Precision, swaps: Swaps) -> None:
     """torch's own clipping and unscaling cannot take a mix of plain tensors and DTensors of several meshes."""
     swaps.set(plugin, "clip_grad_by_norm", _clip_by_norm)
-    swaps.set(plugin, "clip_grad_by_value", _clip_by_value)
+    swaps.set(plugin, "clip_grad_by_value", clip_by_value)
+    unscale_shards(plugin, swaps)
+
+
+def unscale_shards(plugin: Any, swaps: Swaps) -> None:
     if (scaler := getattr(plugin, "scaler", None)) is not None:
         swaps.wrap(scaler, _unscale, method="_unscale_grads_")
 
@@ -68,15 +72,18 @@ def _local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
-@torch.no_grad()
 def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
-    parameters = _parameters(optimizer)
-    if gradients := _local_gradients(parameters):
-        torch._foreach_mul_(gradients, (clip_val / (gradient_norm(parameters) + 1e-6)).clamp(max=1))
+    clip_to_norm(optimizer, clip_val, gradient_norm(_parameters(optimizer)))
 
 
 @torch.no_grad()
-def _clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
+def clip_to_norm(optimizer: Optimizer, largest: float, norm: Tensor) -> None:
+    if gradients := _local_gradients(_parameters(optimizer)):
+        torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp(max=1))
+
+
+@torch.no_grad()
+def clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
     for gradient in _local_gradients(_parameters(optimizer)):
         gradient.clamp_(-clip_val, clip_val)
 

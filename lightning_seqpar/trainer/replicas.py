@@ -3,75 +3,43 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 from lightning.pytorch.callbacks import BasePredictionWriter
-from torch import Tensor, nn
+from torch import nn
 from torchmetrics import Metric
 
-from lightning_seqpar.distributed.collectives import group_rank, raw_all_gather, raw_all_reduce
+from lightning_seqpar.distributed.collectives import group_rank
 from lightning_seqpar.distributed.mesh import Mesh
-from lightning_seqpar.layout.tree import map_tensors, tensors
-from lightning_seqpar.step.scope import Step, active_scope
+from lightning_seqpar.step.metrics import TokenMetric
+from lightning_seqpar.step.scope import active_scope
 from lightning_seqpar.step.swaps import Swaps
-from lightning_seqpar.trainer.agreement import fingerprint
 
 
-def count_metrics_once(root: nn.Module, mesh: Mesh, device: torch.device, swaps: Swaps) -> None:
-    """A metric of tokens is summed over the shards, and a metric of whole samples over data ranks only."""
-    for metric in root.modules():
-        if isinstance(metric, Metric) and metric.process_group is None:
-            swaps.set(metric, "_saw_shards", False)
-            swaps.wrap(metric, _update, metric, method="update")
-            swaps.wrap(metric, _sync, metric, mesh, device, method="_sync_dist")
+def count_metrics_once(root: nn.Module, mesh: Mesh, swaps: Swaps) -> None:
+    """Every rank of a group has seen the same batch, so a metric is summed over the data ranks only."""
+    for name, metric in root.named_modules():
+        if (
+            isinstance(metric, Metric)
+            and metric.process_group is None
+            and metric.distributed_available_fn is not _never
+        ):
+            swaps.set(metric, *("process_group", mesh.data) if mesh.data else ("distributed_available_fn", _never))
+            if mesh.context is not None and not isinstance(metric, TokenMetric):
+                swaps.wrap(metric, _refuse_shards, name, method="update")
 
 
-def _update(metric: Metric, update: Callable, *args: Any, **kwargs: Any) -> None:
-    scope = active_scope()
-    for shard in scope.step.shards if scope is not None else ():
-        rows, local = shard.layout.local_shape
-        if any(x.shape[:2] == (rows, local) or x.shape[:1] == (rows * local,) for x in tensors((args, kwargs))):
-            vars(metric)["_saw_shards"] = True
+def _never() -> bool:
+    return False
+
+
+def _refuse_shards(name: str, update: Callable, *args: Any, **kwargs: Any) -> None:
+    if (scope := active_scope()) is not None and scope.is_local:
+        raise RuntimeError(
+            f"In a step on shards, it is not clear whether the metric {name!r} is given one shard or the whole batch. "
+            "In `setup`, set its `process_group` to `self.device_mesh.get_group('data_context')` for a metric of tokens, "
+            "or to that of 'data' for one of whole samples. Or remove `batch_spec`."
+        )
     update(*args, **kwargs)
-
-
-def _sync(metric: Metric, mesh: Mesh, device: torch.device, sync: Callable, *args: Any, **kwargs: Any) -> None:
-    own = torch.tensor([fingerprint(metric.metric_state)], device=device)
-    differs = (raw_all_gather(own, 0, mesh.context) != own).any() | vars(metric)["_saw_shards"]
-    is_sharded = raw_all_reduce(differs.int(), mesh.data_context, dist.ReduceOp.MAX)
-    group = mesh.data_context if is_sharded else mesh.data
-    if group is None:
-        sync(lambda state, group: [state])
-    else:
-        sync(*args, **{**kwargs, "process_group": group})
-
-
-def whole_predictions(step: Step, output: Any) -> Any:
-    """Put the per-token tensors of a prediction back into their original rows, order and length."""
-
-    def gather(x: Tensor) -> Tensor:
-        fitting = [shard for shard in step.shards if x.shape[:2] == shard.layout.local_shape]
-        fitting = [shard for shard in fitting if shard.holds(x)] or fitting
-        if not fitting or x.shape[:2] == fitting[0].documents.real.shape:
-            return x
-        if len(fitting) > 1:
-            raise RuntimeError(
-                f"A prediction of shape {tuple(x.shape)} fits several of this step's layouts. Return "
-                "`self.gather_sequence(x, layout=batch.layout)` instead."
-            )
-        shard = fitting[0]
-        if (original := shard.original(x)) is not None:
-            return original
-        if any(x is whole for whole in step.whole_inputs):
-            return x
-        shards = raw_all_gather(x.to(shard.device)[None], 0, shard.group)
-        # A pooled result may be as wide as a shard is long. It is the same on every rank.
-        if step.has_pooled and shard.layout.size > 1 and bool((shards == shards[0]).all()):
-            return x
-        return shard.layout.unshard(shards.unbind()).to(x.device)
-
-    return map_tensors(output, gather)
 
 
 def write_predictions_once(trainer: Any, mesh: Mesh, swaps: Swaps) -> None:

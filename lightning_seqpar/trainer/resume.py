@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.pytorch import Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 
 from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
+from lightning_seqpar.trainer import private
 from lightning_seqpar.trainer.accumulation import ReadAhead, stateful_loaders
 from lightning_seqpar.trainer.checkpoints import FORMAT_VERSION, check_version
 from lightning_seqpar.trainer.strategy import mesh_of
@@ -20,7 +20,7 @@ def is_mid_epoch(trainer: Trainer) -> bool:
 
 
 def save_loader_states(trainer: Trainer, checkpoint: dict[str, Any], read_ahead: ReadAhead) -> None:
-    mesh, loaders = mesh_of(trainer), stateful_loaders(trainer.fit_loop)
+    mesh, loaders = mesh_of(trainer), stateful_loaders(trainer)
     checkpoint[_KEY] = own = {"version": FORMAT_VERSION, "data_size": mesh.data_size}
     # Such a loader keeps one position for all ranks, and follows Lightning's batch counter itself.
     if "loops" not in checkpoint or all(getattr(loader, "resumes_on_any_data_size", False) for loader in loaders):
@@ -52,12 +52,13 @@ def restore_loader_states(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
 
 def resume_loaders(trainer: Trainer) -> None:
     """Lightning leaves the states unused if it set the loaders up early, as `estimated_stepping_batches` makes it."""
-    loop: Any = trainer.fit_loop
-    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-    loaders = stateful_loaders(loop)
+    states, loaders = private.take_unloaded_states(trainer), stateful_loaders(trainer)
     if not states or not is_mid_epoch(trainer) or any(getattr(x, "resumes_on_any_data_size", False) for x in loaders):
         return
-    for loader in loop._combined_loader.flattened:
-        _set_sampler_epoch(loader, loop.epoch_progress.current.processed)
-    loop._combined_loader._load_state_dicts(states)
-    iter(loop._data_fetcher)
+    for loader in private.training_loaders(trainer):
+        private.set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
+    if len(loaders) != len(states):
+        raise RuntimeError(f"The checkpoint has the states of {len(states)} loaders, and this run has {len(loaders)}.")
+    for loader, state in zip(loaders, states, strict=True):
+        loader.load_state_dict(state)
+    iter(private.fetcher_of(trainer.fit_loop))

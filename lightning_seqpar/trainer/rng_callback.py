@@ -7,7 +7,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
-from lightning_seqpar.rng.randomizer import ambient_state, seed_ambient, set_ambient_state, share_ambient_state
+from lightning_seqpar.rng.ambient import ambient_state, seed_ambient, set_ambient_state, share_ambient_state
 from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state
 from lightning_seqpar.trainer.checkpoints import FORMAT_VERSION, check_version
 from lightning_seqpar.trainer.resume import is_mid_epoch

@@ -9,19 +9,19 @@ from lightning_seqpar.step.scope import forget_scope
 from lightning_seqpar.trainer.accelerator import refuse_cpu_on_npu_host
 from lightning_seqpar.trainer.accumulation import ReadAhead
 from lightning_seqpar.trainer.resume import restore_loader_states, resume_loaders, save_loader_states
-from lightning_seqpar.trainer.run import Run
+from lightning_seqpar.trainer.run import TrainerRun
 
 
 class StepRunner(pl.Callback):
-    """Shards each batch and runs the step in its scope. The mixins add it to the Trainer."""
+    """Runs each step in a scope in which the module's models are sharded. The mixins add it to the Trainer."""
 
     def __init__(self) -> None:
-        self._run: Run | None = None
+        self._run: TrainerRun | None = None
         # Outlives `fit`, for a checkpoint that is saved afterwards.
         self._read_ahead: ReadAhead | None = None
 
     @property
-    def run(self) -> Run | None:
+    def run(self) -> TrainerRun | None:
         return self._run
 
     @override
@@ -30,7 +30,7 @@ class StepRunner(pl.Callback):
         if hasattr(pl_module, "_seqpar_run"):
             refuse_cpu_on_npu_host(trainer)
             self._read_ahead = self._read_ahead or ReadAhead(trainer)
-            self._run = Run(trainer, pl_module, self._read_ahead)
+            self._run = TrainerRun(trainer, pl_module, self._read_ahead)
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -42,7 +42,7 @@ class StepRunner(pl.Callback):
 
     def _end(self) -> None:
         if self._run is not None:
-            self._run.swaps.undo()
+            self._run.end()
             forget_scope()
         self._run = None
 

@@ -3,18 +3,16 @@
 from pathlib import Path
 from typing import Any
 
-from lightning.fabric.utilities.cloud_io import _is_local_file_protocol
-from lightning.fabric.utilities.optimizer import _optimizers_to_device
+from fsspec.utils import get_protocol
 from lightning.pytorch.plugins.io import TorchCheckpointIO
-from lightning.pytorch.strategies import DDPStrategy
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_seqpar.models.plan import plain_name
-from lightning_seqpar.trainer import checkpoints
+from lightning_seqpar.models.names import plain_name
+from lightning_seqpar.trainer import checkpoints, private
 
 
-class SavingStrategy(DDPStrategy):
+class SavingStrategy(private.DDPBase):
     """Checkpoints hold whole tensors under the plain model's keys, whichever parameters are sharded."""
 
     sharded_checkpoints: bool
@@ -35,12 +33,12 @@ class SavingStrategy(DDPStrategy):
         return state if self.sharded_checkpoints else checkpoints.gather_tensors(state)
 
     def _is_plain_file(self, path: Any) -> bool:
-        return _is_local_file_protocol(path) and type(self.checkpoint_io) is TorchCheckpointIO
+        return get_protocol(str(path)) == "file" and type(self.checkpoint_io) is TorchCheckpointIO
 
     @override
     def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
         if self.sharded_checkpoints:
-            if not _is_local_file_protocol(filepath):
+            if get_protocol(str(filepath)) != "file":
                 raise ValueError(f"Sharded checkpoints need a folder that all ranks can reach, not {filepath}.")
             checkpoints.save_shards(checkpoint, Path(self.broadcast(str(filepath))))
         elif not self._is_plain_file(filepath) or storage_options is not None:
@@ -63,13 +61,7 @@ class SavingStrategy(DDPStrategy):
 
     @override
     def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        for index, (optimizer, saved) in enumerate(zip(self.optimizers, checkpoint["optimizer_states"], strict=False)):
-            parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-            numbers = [number for group in saved["param_groups"] for number in group["params"]]
-            likes = {
-                ("state", number, name): parameter
-                for number, parameter in zip(numbers, parameters, strict=False)
-                for name in saved["state"].get(number, ())
-            }
-            optimizer.load_state_dict(checkpoints.placed_like(checkpoint, ("optimizer_states", index), likes))
-        _optimizers_to_device(self.optimizers, self.root_device)
+        for index, optimizer in enumerate(self.optimizers[: len(checkpoint["optimizer_states"])]):
+            optimizer.load_state_dict(
+                checkpoints.optimizer_state_for(optimizer, checkpoint, ("optimizer_states", index))
+            )

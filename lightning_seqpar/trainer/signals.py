@@ -13,6 +13,8 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
 from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.trainer import private
+from lightning_seqpar.trainer.accumulation import is_last_batch
 
 _TERMINATE, _REQUEUE = 1, 2
 
@@ -22,11 +24,8 @@ class StopSignals:
 
     def __init__(self, trainer: Trainer, swaps: Swaps) -> None:
         self.trainer, self.request = trainer, 0
-        connector, loop = trainer._signal_connector, trainer.fit_loop
-        self._save_and_requeue = connector._slurm_sigusr_handler_fn
-        swaps.set(connector, "_sigterm_notifier_fn", self._on_terminate)
-        swaps.set(connector, "_slurm_sigusr_handler_fn", self._on_requeue)
-        swaps.set(loop.epoch_loop, "_broadcast_sigterm_tensor", lambda: None)
+        self._save_and_requeue = private.take_over_signals(trainer, swaps, self._on_terminate, self._on_requeue)
+        loop = trainer.fit_loop
         swaps.wrap(loop.epoch_loop, self._after_batch, method="on_advance_end")
         swaps.wrap(loop, self._after_epoch, method="on_advance_end")
 
@@ -44,13 +43,14 @@ class StopSignals:
         return bool(self.request) and self.trainer.state.fn != TrainerFn.FITTING
 
     def stop(self) -> None:
-        self.trainer._signal_connector.received_sigterm = True
+        private.note_sigterm(self.trainer)
         raise SIGTERMException
 
     def _after_batch(self, original: Callable, *args: Any) -> None:
         original(*args)
-        loop = self.trainer.fit_loop.epoch_loop
-        if not loop._should_accumulate() and not loop._num_ready_batches_reached():
+        trainer = self.trainer
+        has_stepped = trainer.fit_loop.epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches == 0
+        if has_stepped and not is_last_batch(trainer):
             self._save_and_stop_if_asked()
 
     def _after_epoch(self, original: Callable) -> None:
@@ -65,12 +65,11 @@ class StopSignals:
         if not request:
             return
         # Every rank lists the folder to find the next name, so none may write before all have looked.
-        connector, swaps = trainer._checkpoint_connector, Swaps()
-        path = trainer.strategy.broadcast(connector.hpc_save_path(trainer.default_root_dir))
+        path = trainer.strategy.broadcast(private.next_signal_checkpoint(trainer))
         if request == _REQUEUE:
-            swaps.set(connector, "hpc_save_path", lambda _: path)
-            self._save_and_requeue(signal.SIGUSR1, None)  # type: ignore[arg-type]
-            swaps.undo()
+            with Swaps() as swaps:
+                private.fix_signal_checkpoint(trainer, swaps, path)
+                self._save_and_requeue(signal.SIGUSR1, None)
         else:
             trainer.save_checkpoint(path)
         rank_zero_info(f"Stopped on a signal after step {trainer.global_step}. Resume with `ckpt_path={path!r}`.")

@@ -20,11 +20,12 @@ from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import broadcast_object
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
-from lightning_seqpar.model_parallel.sharding import GradientSync, shard_parameters
-from lightning_seqpar.rng.randomizer import restoring_ambient, share_ambient_state
+from lightning_seqpar.model_parallel.gradient_sync import GradientSync
+from lightning_seqpar.model_parallel.sharding import shard_parameters
+from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
-from lightning_seqpar.trainer import loaders
+from lightning_seqpar.trainer import loaders, private
 from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
 from lightning_seqpar.trainer.precision import GroupsByMesh, adapt_to_shards, autocast_dtype, readable_matmul_precision
@@ -42,10 +43,10 @@ class SequenceParallelStrategy(SavingStrategy):
         ulysses_size: Under "hybrid", the ranks in each Ulysses group; the ring runs between the groups.
         layout: "contiguous", "zigzag", "varlen", "balanced" or "auto".
         tensor_sequence_parallel: Split norms and residuals along the sequence over the tensor group too.
-        fsdp: Shard parameters over data x context ranks; "manual" if the module calls `fully_shard` itself.
+        fsdp: Shard parameters over data x context ranks; a module may also call `fully_shard` itself.
         fsdp_shard_size: Shard within groups of this many ranks, and replicate between them.
         remove_padding: Join a padded batch into one packed row before sharding.
-        verify: Check each step method against an unsharded run of a short probe before it first runs.
+        verify: Check that each block treats every token by itself outside attention, and raise if one does not.
         kernel: The attention kernel's name, or "auto".
         broadcast_batches: Let one rank of each group read the data and send it to the others.
         sharded_checkpoints: Save a folder in which every rank writes its own shards.
@@ -73,7 +74,7 @@ class SequenceParallelStrategy(SavingStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding)
+        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding, verify=verify)
         self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
         self.tensor_sequence_parallel = tensor_sequence_parallel
         self.fsdp, self.fsdp_shard_size = fsdp, fsdp_shard_size
@@ -104,7 +105,17 @@ class SequenceParallelStrategy(SavingStrategy):
     @property
     @override
     def shards_parameters(self) -> bool:
-        return bool(self.fsdp) or self.tensor_parallel_size > 1
+        return self.uses_fsdp or self.tensor_parallel_size > 1
+
+    @property
+    def uses_fsdp(self) -> bool:
+        return bool(self.fsdp) or self.has_own_fsdp
+
+    @property
+    def has_own_fsdp(self) -> bool:
+        """Whether the module has called ``fully_shard`` itself."""
+        module = self.lightning_module
+        return self.fsdp is not True and module is not None and any(isinstance(x, FSDPModule) for x in module.modules())
 
     @property
     @override
@@ -112,23 +123,22 @@ class SequenceParallelStrategy(SavingStrategy):
         return {"num_replicas": self.data_size, "rank": self.data_rank}
 
     @override
-    def _configure_launcher(self) -> None:
-        # The last call while the Trainer is built, so bad settings fail before any process starts.
+    def make_launcher(self) -> Any:
+        # Bad settings fail here, before any process starts.
         if isinstance(self.accelerator, MPSAccelerator):
             raise ValueError("MPS devices cannot communicate with each other. Use `accelerator='cpu'` on a Mac.")
         check_ulysses_size(self.settings, self._shape[1])
         assert self.cluster_environment is not None
-        if self._start_method == "popen":
-            self._launcher = ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
-        else:
-            self._launcher = GatheringLauncher(self, start_method=self._start_method)
+        if self.start_method == "popen":
+            return ScriptLauncher(self.cluster_environment, self.num_processes, self.num_nodes)
+        return GatheringLauncher(self, start_method=self.start_method)  # type: ignore[arg-type]
 
     @override
     def connect(self, model: pl.LightningModule) -> None:
         if not hasattr(model, "context_parallel_plan"):
             name = type(model).__name__
             raise TypeError(
-                f"{name} would attend within each shard only. Add the mixin: "
+                f"{name} would not be sharded. Add the mixin: "
                 f"`class {name}(lightning_seqpar.SequenceParallelMixin, L.LightningModule)`."
             )
         super().connect(model)
@@ -142,17 +152,17 @@ class SequenceParallelStrategy(SavingStrategy):
         with restoring_ambient(self.root_device), readable_matmul_precision():
             super().setup_environment()
         module: Any = self.lightning_module
-        self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self._timeout)
+        self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self.timeout)
         self.settings = replace(self.settings, node_size=max(1, self.num_processes // self.tensor_parallel_size))
-        module._device_mesh = self.mesh.device_mesh
+        setattr(module, private.DEVICE_MESH, self.mesh.device_mesh)
         # Dataset splits and initial weights must agree, whether or not the user has set a seed.
         share_ambient_state(dist.group.WORLD, self.root_device)
         self._sampler_seed = broadcast_object(torch.initial_seed(), dist.group.WORLD)
 
         trainer = module.trainer
-        self._splits_loaders = trainer._accelerator_connector.use_distributed_sampler
+        self._splits_loaders = private.injects_samplers(trainer)
         if trainer.state.fn != TrainerFn.PREDICTING or self.data_size == 1:
-            self._swaps.set(trainer._accelerator_connector, "use_distributed_sampler", False)
+            private.stop_injecting_samplers(trainer, self._swaps)
         self.signals = StopSignals(trainer, self._swaps)
 
     @override
@@ -178,8 +188,10 @@ class SequenceParallelStrategy(SavingStrategy):
         gathered = autocast_dtype(self.precision_plugin) if self.fsdp is True else None
         if "_seqpar_sharding" not in vars(module):
             self.precision_plugin.convert_module(module)
+            if self.has_own_fsdp:
+                private.materialize_meta_tensors(module, self.root_device)
             shard = partial(shard_parameters, splits_sequence=self.tensor_sequence_parallel, fsdp=self.fsdp is True)
-            shard(module, self.mesh, self.root_device, gathered=gathered)
+            shard(module, self.mesh, self.root_device, module.tensor_parallel_plan(), gathered=gathered)
             module._seqpar_sharding = wanted, gathered
         elif module._seqpar_sharding not in ((wanted, gathered), (wanted, None)):
             raise RuntimeError(
@@ -197,7 +209,7 @@ class SequenceParallelStrategy(SavingStrategy):
         self.accelerator.setup(trainer)
         self.apply_tensor_parallelism()
         self.precision_plugin.convert_module(module).to(self.root_device)
-        if self.fsdp == "manual" and not any(isinstance(each, FSDPModule) for each in module.modules()):
+        if self.fsdp == "manual" and not self.has_own_fsdp:
             raise ValueError("`fsdp='manual'` needs `configure_model` to call `fully_shard`, but nothing is sharded.")
         self.gradient_sync = GradientSync(module, self.mesh)
         # FSDP keeps buffers from one forward to the next, and training cannot use those of inference mode.
@@ -218,13 +230,8 @@ class SequenceParallelStrategy(SavingStrategy):
             super().configure_ddp()
 
     @override
-    def _setup_model(self, model: nn.Module) -> DistributedDataParallel:
-        # Buffers that are not saved are derived ones, such as rotary tables that follow each data rank's own batch.
-        saved = model.state_dict().keys()
-        derived = [name for name, _ in model.named_buffers() if name not in saved]
-        ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *derived]
-        self._swaps.set(model, "_ddp_params_and_buffers_to_ignore", ignored)
-        return DistributedDataParallel(model, **self._ddp_kwargs)
+    def wrap_in_ddp(self, model: nn.Module) -> DistributedDataParallel:
+        return wrap_in_ddp(model, self._swaps, self.ddp_options)
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -292,11 +299,13 @@ class SequenceParallelStrategy(SavingStrategy):
                 # Rank 0's process must not end while another data rank still has batches to go.
                 self.barrier()
                 guard.release()
+        if self.mesh.rendezvous is not None:
+            self.mesh.rendezvous.is_closed = True
         if self.gradient_sync is not None and self.lightning_module is not None:
             # Shards stay on their devices, where their meshes expect them.
             self.gradient_sync.release_parameters()
             self._swaps.set(self.lightning_module, "cpu", lambda: None)
-            self._swaps.set(self, "_optimizers", [])
+            self.hide_optimizers(self._swaps)
         super().teardown()
         self._swaps.undo()
         self._forget_run()
@@ -304,6 +313,15 @@ class SequenceParallelStrategy(SavingStrategy):
     @override
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in super().__getstate__().items() if key != "_guard"} | {"mesh": Mesh()}
+
+
+def wrap_in_ddp(model: nn.Module, swaps: Swaps, options: dict[str, Any]) -> DistributedDataParallel:
+    # Buffers that are not saved are derived ones, such as rotary tables that follow each data rank's own batch.
+    saved = model.state_dict().keys()
+    derived = [name for name, _ in model.named_buffers() if name not in saved]
+    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *derived]
+    swaps.set(model, "_ddp_params_and_buffers_to_ignore", ignored)
+    return DistributedDataParallel(model, **options)
 
 
 def mesh_of(trainer: pl.Trainer) -> Mesh:

@@ -20,12 +20,24 @@ def transfer_batch(trainer: Any, copies: HostCopies, move: Callable[[], Any]) ->
 
 def _user_code_sees_batch(trainer: Any) -> bool:
     """A hook may write to the device's batch in ways that leave no trace, as `torch.distributed.broadcast` does."""
+    owners = [each for each in (trainer.lightning_module, trainer.datamodule) if each is not None]
+    hooks = [
+        getattr(owner, name) for owner in owners for name in ("transfer_batch_to_device", "on_after_batch_transfer")
+    ]
+    return has_batch_hook(trainer, "start") or _has_users(hooks)
+
+
+def has_batch_hook(trainer: Any, moment: str) -> bool:
+    """Whether user code runs at the ``"start"`` or the ``"end"`` of each batch of the current loop."""
     stage = "train" if trainer.training else "test" if trainer.testing else "predict" if trainer.predicting else None
-    module = trainer.lightning_module
-    hooks = [getattr(each, f"on_{stage or 'validation'}_batch_start") for each in (module, *trainer.callbacks)]
-    for owner in (module, trainer.datamodule) if trainer.datamodule is not None else (module,):
-        hooks += [owner.transfer_batch_to_device, owner.on_after_batch_transfer]
-    return not all(str(getattr(hook, "__module__", "")).startswith("lightning.") for hook in hooks)
+    name = f"on_{stage or 'validation'}_batch_{moment}"
+    return _has_users([getattr(each, name) for each in (trainer.lightning_module, *trainer.callbacks)])
+
+
+def _has_users(hooks: list[Callable]) -> bool:
+    return not all(
+        str(getattr(hook, "__module__", "")).startswith(("lightning.", "lightning_seqpar.")) for hook in hooks
+    )
 
 
 class _NotingUploads(TorchFunctionMode):

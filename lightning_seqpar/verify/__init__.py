@@ -1,1 +1,1 @@
-"""The first-step check: a short probe, run sharded and unsharded."""
+"""The check: finding out how a module uses its tokens, by running it on a few with attention stubbed out."""

@@ -14,7 +14,7 @@ from lightning.pytorch.cli import LightningCLI
 
 from lightning_seqpar import hybrid_attention, plan_layout
 from lightning_seqpar.distributed.transfer import traffic
-from lightning_seqpar.recipes import plan
+from lightning_seqpar.recipes import meshes as plan
 from lightning_seqpar.recipes.causal_lm import CausalLM
 from lightning_seqpar.recipes.command import main
 from lightning_seqpar.recipes.data import TextDataModule

@@ -1,265 +1,275 @@
-"""Making unmodified transformers models context-parallel."""
+"""transformers' text models: their documents, their masks as ranges, their loss, and sharding from the ids on."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
-from functools import partial, update_wrapper
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from lightning_seqpar.distributed.collectives import raw_all_reduce
-from lightning_seqpar.layout.reach import Window
+from lightning_seqpar.layout.batch import read_documents
+from lightning_seqpar.layout.documents import Documents
+from lightning_seqpar.layout.fields import CUMULATIVE_LENGTHS, PACKING, TOKENS
+from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import map_tensors
+from lightning_seqpar.models.blocks import possible_blocks
 from lightning_seqpar.models.gathered import run_gathered
-from lightning_seqpar.models.plan import plain_name
-from lightning_seqpar.models.transformers.attention_interface import swap_attention
-from lightning_seqpar.models.transformers.causal_loss import Targets, swap_loss
-from lightning_seqpar.models.transformers.inputs import find_shard, local_inputs, whole_inputs
-from lightning_seqpar.step.losses import LossSettings
-from lightning_seqpar.step.scope import Scope, active_scope, continue_in, entered
-from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.models.names import unwrapped
+from lightning_seqpar.models.transformers import positions
+from lightning_seqpar.models.transformers.anatomy import backbones, by_name, submodels
+from lightning_seqpar.models.transformers.attention_interface import our_attention, run_attention_module
+from lightning_seqpar.models.transformers.causal_loss import causal_loss
+from lightning_seqpar.models.transformers.inputs import CACHES, find_shard, local_result, refuse_a_shard, whole_inputs
+from lightning_seqpar.step.boundary import local_part, meet, whole_shaped_output
+from lightning_seqpar.step.losses import loss_over
+from lightning_seqpar.step.scope import WHOLE, Override, Scope, active_scope, entered, run_with
+from lightning_seqpar.step.scores import LossSettings
+from lightning_seqpar.step.shard import Shard, WholeRows
 from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.step.tensor import ShardedTensor, gather
 
-
-@dataclass
-class ModelCall:
-    """One call of an outermost transformers model on a shard."""
-
-    shard: Shard
-    # The layers around the backbone see whole sequences: before it, to place images; after it, to pool.
-    whole_before: bool
-    whole_after: bool
-    targets: Targets | None = None
-    # Filled while the model runs; see `LazyLogits`.
-    on_cross_entropy: list[Callable] = field(default_factory=list)
-
-
-def outermost_models(root: nn.Module) -> Iterator[Any]:
-    for child in root.children():
-        if isinstance(child, PreTrainedModel):
-            yield child
-        else:
-            yield from outermost_models(child)
-
-
-def _submodels(model: nn.Module) -> list[Any]:
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
-
-
-def _backbones(model: Any) -> list[Any]:
-    """The stacks of layers that read text. Vision and audio towers stay whole."""
-    innermost = [module for module in _submodels(model) if len(_submodels(module)) == 1]
-    text_config = model.config.get_text_config()
-    if text_config is not model.config:
-        return [module for module in innermost if type(module.config) is type(text_config)]
-    return [module for module in innermost if module.main_input_name == "input_ids"]
-
-
-def predicts_next_token(model: Any) -> bool:
-    return model.can_generate() and model.get_output_embeddings() is not None
-
-
-def attention_pattern(models: list[Any]) -> tuple[bool, Window] | None:
-    """The mask that costs these models the most work, which the layout should even out."""
-    backbones = [backbone for model in models for backbone in _backbones(model)]
-    if not backbones:
-        return None
-    config = backbones[0].config
-    is_causal = any(getattr(module, "is_causal", False) is True for module in backbones[0].modules())
-    all_sliding = set(getattr(config, "layer_types", None) or ["sliding_attention"]) == {"sliding_attention"}
-    return is_causal, getattr(config, "sliding_window", None) or None if all_sliding else None
-
-
-def head_counts(models: list[Any]) -> tuple[int, int] | None:
-    config = models[0].config.get_text_config() if models else None
-    heads = getattr(config, "num_attention_heads", None)
-    return heads and (heads, getattr(config, "num_key_value_heads", None) or heads)
-
-
-def tensor_parallel_styles(model: Any) -> dict[nn.Module, str]:
-    """The model's own ``tp_plan``, by module."""
-    plan = dict(model.tp_plan or {})
-    modules = {plain_name(name): module for name, module in model.named_modules()}
-    styles: dict[nn.Module, str] = {}
-    for pattern, style in plan.items():
-        matched = [module for name, module in modules.items() if fnmatchcase(name, pattern)]
-        # An entry for a bare parameter marks the module that holds it as one that we cannot shard.
-        owners = [name.rpartition(".")[0] for name, _ in model.named_parameters() if fnmatchcase(name, pattern)]
-        styles |= dict.fromkeys(matched, style) | {model.get_submodule(owner): f"{style} parameter" for owner in owners}
-    return styles
-
-
-def load_without_weights(auto_class: Any, name: str, **options: Any) -> Any:
-    """What ``from_pretrained`` would give, on the meta device."""
-    hub = {key: options[key] for key in ("trust_remote_code",) if key in options}
-    config, options = options.pop("config", None), {k: v for k, v in options.items() if k != "dtype" or v != "auto"}
-    if config is None:
-        config = AutoConfig.from_pretrained(name, **options)
-    with torch.device("meta"):
-        build = getattr(auto_class, "from_config", None)
-        model = build(config, **hub) if build else auto_class._from_config(config)
-    return model.eval()
+_DESCRIBING = ("attention_mask", "position_ids", *CUMULATIVE_LENGTHS)
 
 
 def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
     for model in models:
-        backbones = _backbones(model)
-        for backbone in backbones:
-            swap_attention(backbone.config, swaps)
-            swaps.wrap(backbone, _run_backbone, backbone)
-            _adapt_layers(backbone, swaps)
-        for tower in _submodels(model):
-            if not _backbones(tower) or (tower not in backbones and len(_submodels(tower)) == 1):
-                swaps.wrap(tower, _run_tower)
-        if backbones:
-            swap_loss(model, swaps)
-            swaps.wrap(model, _run_outermost, model, loss, _refusal(model, backbones))
+        texts = backbones(model)
+        for part in submodels(model):
+            for module in filter(_is_attention, _own_modules(part)) if part._can_set_attn_implementation() else ():
+                swaps.wrap(module, run_attention_module, module.config)
+            inside = [each for each in texts if each in submodels(part)]
+            if part in texts:
+                _adapt_layers(part, swaps)
+                swaps.wrap(part, Backbone(part).run)
+            if inside:
+                swaps.wrap(part, TextModel(part, inside, loss).run)
+            elif texts:
+                # A vision or audio tower.
+                swaps.wrap(part, run_with, WHOLE)
 
 
-def _refusal(model: Any, backbones: list[Any]) -> str | None:
-    name = type(model).__name__
-    if model.config.is_encoder_decoder:
-        return f"{name} is an encoder-decoder model, which is not supported on shards."
-    if not all(backbone._can_set_attn_implementation() for backbone in backbones):
-        return (
-            f"{name} computes attention itself, not through transformers' attention interface, so it would only see "
-            "this rank's tokens. Use a model that supports `attn_implementation`."
-        )
-    if any(getattr(module, "attn_temperature_tuning", False) for module in model.modules()):
-        return f"{name} scales queries by their index in the shard (`attn_temperature_tuning`), which is not supported."
-    return None
+def _own_modules(model: Any) -> list[nn.Module]:
+    inner = {module for part in submodels(model)[1:] for module in part.modules()}
+    return [module for module in model.modules() if module not in inner and module is not model]
+
+
+def _is_attention(module: nn.Module) -> bool:
+    has_config = hasattr(vars(module).get("config"), "_attn_implementation")
+    return has_config and (hasattr(module, "is_causal") or "att" in type(module).__name__.lower())
+
+
+def _own_layers(model: Any) -> Iterator[nn.Module]:
+    return (unwrapped(block) for _, block, _ in possible_blocks(model, {}))
 
 
 def _adapt_layers(backbone: Any, swaps: Swaps) -> None:
+    layers = set(_own_layers(backbone))
     for name, module in backbone.named_modules():
-        if any(kind in str(getattr(module, "rope_type", "")) for kind in ("dynamic", "longrope")):
-            swaps.wrap(module, _run_rotary)
-        if isinstance(module, GradientCheckpointingLayer):
-            # Short convolutions, Mamba and gated delta nets all keep a Conv1d in the module that mixes tokens.
-            for child_name, child in module.named_children():
-                if any(isinstance(part, nn.Conv1d) for part in child.children()):
-                    swaps.wrap(child, run_gathered, f"{name}.{child_name}", 1)
-    if isinstance(getattr(backbone, "pooler", None), nn.Module):
-        swaps.wrap(backbone.pooler, _run_pooler)
+        if hasattr(module, "rope_type") and list(inspect.signature(module.forward).parameters)[:2] == [
+            "x",
+            "position_ids",
+        ]:
+            swaps.wrap(module, positions.run_rotary, module)
+        if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
+            swaps.wrap(module, positions.run_with_temperature, module)
+        # Short convolutions, Mamba and gated delta nets all keep a Conv1d in the module that mixes tokens.
+        for child_name, child in module.named_children() if module in layers else ():
+            if any(isinstance(part, nn.Conv1d) for part in child.children()):
+                swaps.wrap(child, run_gathered, f"{name}.{child_name}", 1)
 
 
-def _by_name(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else dict(kwargs)
+def _tokens(inputs: dict[str, Any]) -> Tensor | None:
+    tokens = next((inputs[key] for key in TOKENS if inputs.get(key) is not None), None)
+    return tokens if tokens is not None and tokens.ndim == 2 + tokens.is_floating_point() else None
 
 
-@torch.compiler.disable
-def _run_tower(forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    scope = active_scope()
-    with entered(scope and replace(scope, is_whole=True, model_call=None)):
-        return forward(*args, **kwargs)
+@dataclass(eq=False)
+class TextModel:
+    """A model that reads text, or that holds one which does. Only the outermost one of a call acts."""
 
+    model: Any
+    texts: list[Any]
+    loss: LossSettings
 
-@torch.compiler.disable
-def _run_outermost(
-    model: Any, loss: LossSettings, refusal: str | None, forward: Callable, *args: Any, **kwargs: Any
-) -> Any:
-    scope = active_scope()
-    if scope is None:
-        return forward(*args, **kwargs)
-    inputs = _by_name(forward, args, kwargs)
-    shard = find_shard(scope, inputs, type(model).__name__)
-    if shard is None:
-        with entered(replace(scope, is_whole=True, model_call=None)):
+    def __post_init__(self) -> None:
+        self.name = type(self.model).__name__
+        self.accepted = inspect.signature(self.model.forward).parameters.keys()
+        self.configs = [text.config for text in self.texts if text._can_set_attn_implementation()]
+        self.has_causal_loss = self.model.can_generate() and self.model.loss_function is ForCausalLMLoss
+
+    @torch.compiler.disable
+    def run(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        scope = active_scope()
+        if scope is None or scope.text is not None:
             return forward(*args, **kwargs)
-    if refusal is not None and not shard.layout.is_plain:
-        raise NotImplementedError(refusal)
+        inputs = by_name(forward, args, kwargs)
+        tokens = _tokens(inputs)
+        if scope.is_whole or tokens is None:
+            refuse_a_shard(scope, tokens, self.name)
+            return forward(*args, **kwargs)
+        if scope.is_local:
+            shard = find_shard(scope, tokens, inputs, self.name)
+            return (
+                run_with(WHOLE, forward, **inputs) if shard is None else self._on_shard(scope, shard, forward, inputs)
+            )
+        if any(inputs.get(key) is not None for key in CACHES) or (
+            inputs.get("use_cache") and not torch.is_grad_enabled()
+        ):
+            # A cache holds whole sequences, as in `generate`.
+            return run_with(WHOLE, forward, **map_tensors(inputs, gather))
+        if inputs.get("encoder_hidden_states") is not None:
+            return forward(**{**inputs, "use_cache": False})
+        return self._on_whole(scope, forward, inputs, tuple(tokens.shape[:2]))
 
-    has_token_head = model.get_output_embeddings() is not None or type(model).__name__.endswith("TokenClassification")
-    is_composite = model.config.get_text_config() is not model.config
-    is_pooling = not has_token_head and model.base_model is not model
-    call = ModelCall(shard, is_composite or is_pooling, is_pooling)
-    if has_token_head:
-        call.targets = Targets(model, shard, inputs, loss, scope.step, predicts_next_token(model))
-    if call.whole_before:
-        inputs = whole_inputs(shard, inputs)
-    elif model.base_model is not model:
-        # The router's balance loss reads this mask, over the gathered logits.
-        whole_mask = shard.known.get("attention_mask")
-        if shard.original(inputs.get("attention_mask")) is not None or inputs.get("attention_mask") is None:
-            inputs["attention_mask"] = whole_mask
-    if call.targets is not None:
-        call.targets.hand_over(inputs, call.on_cross_entropy)
+    def _on_shard(self, scope: Scope, shard: Shard, forward: Callable, inputs: dict[str, Any]) -> Any:
+        assert shard.sequences is not None
+        rows = WholeRows(shard.sequences, scope.step.mesh)
+        scope.step.inner_shards[shard.documents, shard.settings] = shard
+        try:
+            output = self._on_whole(
+                replace(scope, shard=rows), forward, whole_inputs(shard, inputs), shard.documents.shape
+            )
+        finally:
+            rows.forget_graphs()
+        return map_tensors(output, partial(local_result, shard))
 
-    calls_before = shard.attention_calls
-    try:
-        with entered(replace(scope, shard=shard, is_whole=call.whole_before, model_call=call)):
-            output = forward(**inputs)
-    finally:
-        call.on_cross_entropy.clear()
-        if call.targets is not None:
-            call.targets.swaps.undo()
-    if shard.layout.size > 1 and shard.attention_calls == calls_before:
-        raise RuntimeError(
-            f"No attention of {type(model).__name__} went through transformers' attention interface, so each rank saw "
-            "only its own tokens. Call `lightning_seqpar.scaled_dot_product_attention` in its attention layers."
+    def _on_whole(self, scope: Scope, forward: Callable, inputs: dict[str, Any], shape: Any) -> Any:
+        step, rows = scope.step, self._batch_of(scope, inputs, shape)
+        known = {} if rows is None else rows.known
+        own = {key: gather(inputs[key]) for key in _DESCRIBING if inputs.get(key) is not None}
+        described = {key: known[key] for key in _DESCRIBING if key in known} | own
+        is_the_batchs = rows is not None and all(
+            x is known.get(key) or x is rows.fields.get(key) for key, x in own.items()
         )
-    return output if call.targets is None else call.targets.finish(output)
+        documents = rows.documents if rows and is_the_batchs else read_documents(shape, described, step.host)
+        step.read_by_transformers += [rows] if rows is not None else []
+
+        shifted = inputs.pop("shift_labels", None) if self.has_causal_loss else None
+        inputs = {key: value for key, value in inputs.items() if key not in PACKING}
+        inputs |= {
+            key: described[key]
+            for key in ("attention_mask", "position_ids")
+            if key in described and key in self.accepted
+        }
+        inputs |= _with_padding_mask(inputs, documents, self.accepted)
+        if shifted is not None and inputs.get("labels") is None:
+            inputs["labels"] = shifted
+        passed_along = frozenset(inputs.keys() - self.accepted)
+        inner = replace(scope, text=documents, loss=loss_over(self.loss, rows, documents), passed_along=passed_along)
+        if step.mesh.context is not None:
+            meet(step.inner_shard(documents, _tokens(inputs).device, is_row_free=True), self.name)  # type: ignore[union-attr]
+        calls = sum(shard.attention_calls for shard in step.local_shards)
+        with Swaps() as swaps, our_attention(self.configs), entered(inner):
+            if self.has_causal_loss:
+                swaps.set(
+                    self.model, "_loss_function", partial(causal_loss, inner, described.get("attention_mask"), shifted)
+                )
+            output = forward(**inputs)
+        if (step.mesh.context is not None or documents.is_packed) and calls == sum(
+            shard.attention_calls for shard in step.local_shards
+        ):
+            raise NotImplementedError(self._refusal())
+        return output
+
+    def _refusal(self) -> str:
+        return (
+            f"{self.name} computes attention itself, not through transformers' attention interface, so it can be "
+            "neither sharded nor packed. Use a model that supports `attn_implementation`."
+        )
+
+    def _batch_of(self, scope: Scope, inputs: dict[str, Any], shape: tuple[int, int]) -> Shard | None:
+        """The batch's sequences that the call is on. Their padding and packing apply even if the step leaves them out."""
+        scope = scope.for_inputs([value for value in inputs.values() if isinstance(value, Tensor)])
+        fitting = [shard for shard in scope.candidates if shard.documents.shape == shape]
+        is_described = any(inputs.get(key) is not None for key in _DESCRIBING)
+        if scope.shard is None:
+            fitting = [shard for shard in fitting if shard.documents.is_packed and not is_described]
+        return scope.resolve() if len(fitting) > 1 else next(iter(fitting), None)
 
 
-@torch.compiler.disable
-def _run_backbone(backbone: Any, forward: Callable, *args: Any, **kwargs: Any) -> Any:
-    scope = active_scope()
-    if scope is None:
-        return forward(*args, **kwargs)
-    call: ModelCall | None = scope.model_call
-    if call is None:
-        # The step calls the backbone of a larger model itself.
-        if scope.is_whole:
+def _with_padding_mask(inputs: dict[str, Any], documents: Documents, accepted: Any) -> dict[str, Tensor]:
+    """Without a mask of ones and zeros, transformers would read the documents from the device once more."""
+    mask, tokens = inputs.get("attention_mask"), _tokens(inputs)
+    is_numbered = isinstance(mask, Tensor) and mask.shape == documents.shape and documents.is_packed
+    if "attention_mask" not in accepted or tokens is None or (mask is not None and not is_numbered):
+        return {}
+    return {"attention_mask": to_device(documents.real, tokens.device).long()}
+
+
+@dataclass(eq=False)
+class Backbone:
+    """The part of a text model that holds its layers."""
+
+    model: Any
+    first_position: int | None = None
+
+    @torch.compiler.disable
+    def run(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        scope = active_scope()
+        if scope is None or scope.text is None:
             return forward(*args, **kwargs)
-        again = update_wrapper(partial(_run_backbone, backbone, forward), forward)
-        return _run_outermost(backbone, LossSettings(), _refusal(backbone, [backbone]), again, *args, **kwargs)
-    shard = call.shard
-    inputs = local_inputs(backbone, shard, _by_name(forward, args, kwargs), scope.step, are_whole=call.whole_before)
-    inner = replace(scope, is_whole=False)
-    with entered(inner):
-        output = forward(**inputs)
-    if not call.whole_after:
-        continue_in(inner, is_lasting=False)
-    return _gather_outputs(scope, call, output)
+        inputs, documents = by_name(forward, args, kwargs), scope.text
+        tokens = _tokens(inputs)
+        if tokens is None:
+            return forward(*args, **kwargs)
+        if tokens.shape[:2] != documents.shape:
+            # The model around it has added tokens.
+            documents = read_documents((len(tokens), tokens.shape[1]), inputs, scope.step.host)
+        if documents.is_packed and inputs.get("position_ids") is None:
+            if self.first_position is None:
+                self.first_position = positions.first_position(
+                    scope, self.model, list(_own_layers(self.model)), forward, inputs
+                )
+            inputs["position_ids"] = documents.positions(tokens.device) + self.first_position
+        if hasattr(self.model.config, "use_cache"):
+            inputs["use_cache"] = False
+        with entered(replace(scope, text=documents, loss=None)):
+            output = forward(**inputs)
+        return _sharded_output(scope, documents, output)
 
 
-def _gather_outputs(scope: Scope, call: ModelCall, output: Any) -> Any:
-    shard = call.shard
+def _sharded_output(scope: Scope, documents: Documents, output: Any) -> Any:
+    step, hidden = scope.step, output[0]
     if getattr(output, "router_logits", None):
         # A balance loss is a product of means over all tokens, which the shards' own losses do not add up to.
-        output.router_logits = map_tensors(output.router_logits, lambda x: shard.gather(x.flatten(0, -2), 0))
-    if not call.whole_after:
+        used = [shard for shard in step.inner_shards.values() if shard.documents is documents and shard.attention_calls]
+        output.router_logits = map_tensors(output.router_logits, partial(_whole_router_logits, used))
+    if isinstance(hidden, ShardedTensor) or hidden.ndim != 3 or hidden.shape[:2] != documents.shape:
         return output
-    scope.step.has_pooled = True
-    hidden = shard.gather(output[0])
+    # So that the head and the loss are sharded and chunked all the same.
+    shard = step.inner_shard(documents, hidden.device, is_row_free=True)
+    hidden = whole_shaped_output(
+        hidden if shard.layout.size == 1 and shard.layout.keeps_shape else local_part(hidden, shard, 1), shard, 0, 1
+    )
     if isinstance(output, tuple):
         return hidden, *output[1:]
-    output.last_hidden_state = hidden
+    output[next(iter(output))] = hidden
     return output
 
 
-@torch.compiler.disable
-def _run_pooler(forward: Callable, hidden: Tensor, *args: Any, **kwargs: Any) -> Any:
-    scope = active_scope()
-    if scope is None or scope.model_call is None:
-        return forward(hidden, *args, **kwargs)
-    scope.step.has_pooled = True
-    with entered(replace(scope, is_whole=True)):
-        return forward(scope.model_call.shard.gather(hidden), *args, **kwargs)
+def _whole_router_logits(shards: list[Shard], x: Tensor) -> Tensor:
+    """transformers collects them with hooks inside the layers."""
+    flat = gather(x).flatten(0, -2)
+    shard = next((shard for shard in reversed(shards) if len(flat) == shard.valid.numel()), None)
+    return gather(x) if shard is None or isinstance(x, ShardedTensor) else shard.gather(flat, 0)
 
 
-@torch.compiler.disable
-def _run_rotary(forward: Callable, x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """These kinds of RoPE take their frequencies from the largest position, so show them the whole batch's."""
+def _embedding(function: Callable, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     scope = active_scope()
-    if scope is None or scope.model_call is None:
-        return forward(x, position_ids, *args, **kwargs)
-    largest = raw_all_reduce(position_ids.max(), scope.model_call.shard.group, dist.ReduceOp.MAX)
-    extended = torch.cat([position_ids, largest.expand(*position_ids.shape[:-1], 1)], dim=-1)
-    return map_tensors(forward(x, extended, *args, **kwargs), lambda table: table[..., :-1, :])
+    is_by_token = (
+        not kwargs.get("max_norm") and not kwargs.get("scale_grad_by_freq") and type(weight) in (Tensor, nn.Parameter)
+    )
+    if scope is None or scope.text is None or scope.step.mesh.context is None or not scope.may_start_sharding:
+        return function(ids, weight, *args, **kwargs)
+    if ids.shape != scope.text.shape or not is_by_token:
+        return function(ids, weight, *args, **kwargs)
+    shard = scope.step.inner_shard(scope.text, ids.device, is_row_free=True)
+    local = function(local_part(ids, shard, 1), weight, *args, **kwargs)
+    return whole_shaped_output(local, shard, 0, 1, with_padding=True)
+
+
+TEXT_OVERRIDES: dict[Callable, Override] = {F.embedding: torch.compiler.disable(_embedding)}

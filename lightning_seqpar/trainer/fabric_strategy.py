@@ -1,0 +1,302 @@
+"""Fabric's strategy. Each call of a model that has been set up is a step."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from lightning.fabric.utilities import rank_zero_info
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from typing_extensions import override
+
+from lightning_seqpar.distributed.gradients import gradient_norm
+from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
+from lightning_seqpar.layout.host import HostCopies
+from lightning_seqpar.layout.tree import map_tensors
+from lightning_seqpar.model_parallel.gradient_sync import GradientSync
+from lightning_seqpar.model_parallel.sharding import shard_parameters
+from lightning_seqpar.models.installation import Installation
+from lightning_seqpar.models.plan import PlanEntry
+from lightning_seqpar.rng.ambient import seed_ambient, share_ambient_state
+from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state
+from lightning_seqpar.step.running import run_step
+from lightning_seqpar.step.scope import active_scope, forget_scope, in_backward
+from lightning_seqpar.step.scores import LossSettings
+from lightning_seqpar.step.shard import Settings
+from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.step.tensor import ShardedTensor
+from lightning_seqpar.trainer import checkpoints, precision, private
+from lightning_seqpar.trainer.agreement import Status, agree, fingerprint
+from lightning_seqpar.trainer.loaders import seed_workers_by_data_rank
+from lightning_seqpar.trainer.options import check_options, check_ulysses_size
+from lightning_seqpar.trainer.strategy import wrap_in_ddp
+
+
+class FabricStrategy(private.FabricDDPBase):
+    """Splits each sequence over several devices, and optionally the model too.
+
+    The arguments are those of the Trainer's strategy, and these two in place of the LightningModule's methods:
+
+    Args:
+        context_parallel_plan: Module patterns to Attention, Stack, Split, Gather or Whole. Names start with ``model.``.
+        tensor_parallel_plan: Module patterns to styles such as ``"colwise"``, named likewise.
+    """
+
+    def __init__(
+        self,
+        *,
+        attention: str = "auto",
+        context_parallel_size: int | Literal["auto"] = "auto",
+        tensor_parallel_size: int = 1,
+        ulysses_size: int | Literal["auto"] = "auto",
+        layout: str = "auto",
+        tensor_sequence_parallel: bool = False,
+        fsdp: bool = False,
+        fsdp_shard_size: int | None = None,
+        remove_padding: bool = False,
+        verify: bool = True,
+        kernel: str = "auto",
+        context_parallel_plan: Mapping[str, PlanEntry] | None = None,
+        tensor_parallel_plan: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding, verify=verify)
+        self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
+        self.tensor_sequence_parallel, self.fsdp, self.fsdp_shard_size = tensor_sequence_parallel, fsdp, fsdp_shard_size
+        self.context_parallel_plan, self.tensor_parallel_plan = context_parallel_plan or {}, tensor_parallel_plan
+        check_options(self)
+        self.mesh = Mesh()
+        self._syncs: dict[nn.Module, GradientSync] = {}
+        self._has_parted = self._is_announced = False
+        self.use_sync_control(_SyncControl(self._syncs))
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return mesh_shape(self.world_size, self.context_parallel_size, self.tensor_parallel_size)
+
+    @property
+    def data_size(self) -> int:
+        """How many different batches are trained on at once."""
+        return self._shape[0]
+
+    @property
+    def data_rank(self) -> int:
+        """Which of them this rank works on. A dataset that splits itself must use this, not the global rank."""
+        return self.global_rank // (self.world_size // self.data_size)
+
+    @property
+    @override
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        return {"num_replicas": self.data_size, "rank": self.data_rank}
+
+    @override
+    def setup_environment(self) -> None:
+        check_ulysses_size(self.settings, self._shape[1])
+        with precision.readable_matmul_precision():
+            super().setup_environment()
+        self.mesh = build_mesh(self.root_device, self._shape, self.fsdp_shard_size, self.timeout)
+        self.settings = replace(self.settings, node_size=max(1, self.num_processes // self.tensor_parallel_size))
+        share_ambient_state(dist.group.WORLD, self.root_device)
+
+    @override
+    def process_dataloader(self, dataloader: Any) -> Any:
+        seed_workers_by_data_rank(dataloader, self.mesh)
+        return dataloader
+
+    @property
+    def _shards_parameters(self) -> bool:
+        return self.fsdp or self.tensor_parallel_size > 1
+
+    @override
+    def module_to_device(self, module: nn.Module) -> None:
+        # Sharding moves one block at a time.
+        if not self._shards_parameters:
+            super().module_to_device(module)
+
+    @override
+    def setup_module_and_optimizers(self, module: nn.Module, optimizers: list[Optimizer], scheduler: Any = None) -> Any:
+        names = {parameter: name for name, parameter in module.named_parameters()}
+        wrapped = self.setup_module(module)
+        # Sharding has replaced the parameters.
+        sharded = dict(module.named_parameters())
+        for group in (group for optimizer in optimizers for group in optimizer.param_groups):
+            group["params"] = [sharded[names[each]] if each in names else each for each in group["params"]]
+        return wrapped, [self.setup_optimizer(optimizer) for optimizer in optimizers], scheduler
+
+    @override
+    def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
+        if self._syncs:
+            precision.GroupsByMesh(optimizer)
+        return optimizer
+
+    @override
+    def setup_module(self, module: nn.Module) -> Any:
+        holder, has_own_fsdp = (
+            nn.ModuleDict({"model": module}),
+            any(isinstance(x, FSDPModule) for x in module.modules()),
+        )
+        if self._shards_parameters or has_own_fsdp:
+            gathered = precision.autocast_dtype(self.precision) if self.fsdp else None
+            options: dict[str, Any] = {
+                "splits_sequence": self.tensor_sequence_parallel,
+                "fsdp": self.fsdp,
+                "gathered": gathered,
+            }
+            shard_parameters(holder, self.mesh, self.root_device, self.tensor_parallel_plan, **options)
+            self._syncs[module] = GradientSync(holder, self.mesh)
+            precision.unscale_shards(self.precision, Swaps())
+        # The loss is computed after the call has returned, when FSDP may have freed the head's weight.
+        installation = Installation(
+            holder, self.mesh, self.settings, self.context_parallel_plan, LossSettings(), has_own_fsdp=has_own_fsdp
+        )
+        installation.swaps.wrap(module, self._call, installation)
+        if module in self._syncs or self.world_size == 1 or not any(x.requires_grad for x in module.parameters()):
+            return module
+        return wrap_in_ddp(module, installation.swaps, self.ddp_options)
+
+    @torch.compiler.disable
+    def _call(self, installation: Installation, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+        if active_scope() is not None or in_backward():
+            return forward(*args, **kwargs)
+        step = installation.new_step(HostCopies())
+        self._agree(map_tensors((args, kwargs), lambda x: None if isinstance(x, ShardedTensor) else x), step.host)
+        installation.override_torch(step)
+        output = run_step(step, partial(forward, *args, **kwargs))
+        installation.warn_of_whole_activations(step)
+        if not self._is_announced:
+            self._is_announced = True
+            rank_zero_info(installation.describe(step))
+        return output
+
+    def _agree(self, inputs: Any, host: HostCopies) -> None:
+        """Peers must have one batch and one random stream, and data ranks different streams."""
+        mesh, device = self.mesh, self.root_device
+        if not self._has_parted and mesh.data_rank:
+            seed_ambient(derive_seed(get_state(CPU).numpy().tobytes(), "ambient", mesh.data_rank), device)
+        self._has_parted = True
+        if mesh.rendezvous is not None:
+            mesh.rendezvous.meet("a call of the model")
+        if mesh.peers is not None:
+            own = Status(streams=fingerprint([get_state(CPU), get_state(device)]))
+            # Floats that each rank computed for itself need not agree to the last bit.
+            if len({status.streams for status in agree(inputs, own, mesh, mesh.peers, device, host, floats=False)}) > 1:
+                share_ambient_state(mesh.peers, device)
+
+    def _move_on(self) -> None:
+        if self.mesh.rendezvous is not None:
+            self.mesh.rendezvous.move_on()
+
+    @override
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._move_on()
+        super().barrier(*args, **kwargs)
+
+    @override
+    def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
+        self._move_on()
+        # Every rank of a group has the same value, which a sum must count once.
+        is_sum = reduce_op in ("sum", dist.ReduceOp.SUM) and group is None and self.mesh.peers is not None
+        if is_sum and self.mesh.data is None:
+            return tensor
+        return super().all_reduce(tensor, self.mesh.data if is_sum else group, reduce_op)
+
+    @override
+    def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
+        self._move_on()
+        for sync in self._syncs.values():
+            sync.before_backward()
+        try:
+            super().backward(tensor, module, *args, **kwargs)
+        finally:
+            forget_scope()
+        for sync in self._syncs.values():
+            sync.then(lambda: None)
+
+    @override
+    def clip_gradients_norm(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        max_norm: float,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor:
+        if not self._syncs:
+            return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
+        if norm_type != 2:
+            raise NotImplementedError(
+                f"Sharded parameters are clipped by their 2-norm, not with `norm_type={norm_type}`."
+            )
+        self.precision.unscale_gradients(optimizer)
+        norm = gradient_norm(self.precision.main_params(optimizer))
+        if error_if_nonfinite and not norm.isfinite():
+            raise RuntimeError(f"The gradients have the norm {float(norm)}, so they cannot be clipped.")
+        precision.clip_to_norm(optimizer, max_norm, norm)
+        return norm
+
+    @override
+    def clip_gradients_value(self, module: nn.Module, optimizer: Optimizer, clip_val: float) -> None:
+        self.precision.unscale_gradients(optimizer)
+        precision.clip_by_value(optimizer, clip_val)
+
+    def _release_parameters(self) -> None:
+        for sync in self._syncs.values():
+            sync.release_parameters()
+
+    @override
+    def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
+        self._release_parameters()
+        return checkpoints.gather_tensors(super().get_module_state_dict(module))
+
+    @override
+    def get_optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return checkpoints.gather_tensors(super().get_optimizer_state(optimizer))
+
+    @override
+    def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
+        self._release_parameters()
+        likes = {(key,): value for key, value in super().get_module_state_dict(module).items()}
+        super().load_module_state_dict(
+            module, checkpoints.placed_like({"state_dict": state_dict}, ("state_dict",), likes), strict
+        )
+
+    @override
+    def load_checkpoint(
+        self, path: Any, state: Any = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        with Swaps() as swaps:
+            for optimizer in state.values() if isinstance(state, Mapping) else [state]:
+                if isinstance(optimizer, Optimizer):
+                    swaps.wrap(optimizer, _load_sharded, optimizer, method="load_state_dict")
+            return super().load_checkpoint(path, state, strict, weights_only)
+
+
+def _load_sharded(optimizer: Optimizer, load: Callable, saved: dict[str, Any]) -> None:
+    load(checkpoints.optimizer_state_for(optimizer, {"saved": saved}, ("saved",)))
+
+
+class _SyncControl(private.BackwardSyncControl):
+    def __init__(self, syncs: dict[nn.Module, GradientSync]) -> None:
+        self.syncs = syncs
+
+    @override
+    def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager:
+        if enabled and isinstance(module, DistributedDataParallel):
+            return module.no_sync()
+        return _blocked(self.syncs[module]) if enabled and module in self.syncs else nullcontext()
+
+
+@contextmanager
+def _blocked(sync: GradientSync) -> Iterator[None]:
+    sync.is_blocked = True
+    try:
+        yield
+    finally:
+        sync.is_blocked = False

@@ -1,0 +1,104 @@
+"""Calling a module so that nothing remains of the call."""
+
+import copy
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from lightning_seqpar.layout.tree import leaves
+from lightning_seqpar.rng.ambient import restoring_ambient
+
+# Hooks from these packages are part of what a module computes. Any other may collect what it sees.
+_COMPUTING_HOOKS = ("torch", "lightning_seqpar", "accelerate", "peft")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks")
+# Larger buffers, such as masks and tables, are taken to be constants.
+_LARGEST_COPIED = 2**22
+_OWN_ATTRIBUTES = frozenset(vars(nn.Module())) - {"_buffers"}
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_meta
+
+
+def _computes(hook: Any, keeps_fsdp: bool) -> bool:
+    source = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    return keeps_fsdp if source.startswith("torch.distributed.fsdp") else source.partition(".")[0] in _COMPUTING_HOOKS
+
+
+@contextmanager
+def without_observers(root: nn.Module, *, keeps_fsdp: bool = False) -> Iterator[None]:
+    """Forward hooks that might note a call are off. So are FSDP's, since other data ranks are not being checked."""
+    before = [(hooks, dict(hooks)) for module in root.modules() for hooks in map(vars(module).get, _HOOKS) if hooks]
+    for hooks, every in before:
+        for key in [key for key, hook in every.items() if not _computes(hook, keeps_fsdp)]:
+            del hooks[key]
+    try:
+        yield
+    finally:
+        for hooks, every in before:
+            hooks.clear()
+            hooks.update(every)
+
+
+def _private_copy(value: Any) -> Any:
+    if _is_plain(value) and value.numel() <= _LARGEST_COPIED:
+        return value.detach().clone()
+    if type(value) is dict:
+        return {key: _private_copy(each) for key, each in value.items()}
+    return copy.copy(value) if isinstance(value, list | set | dict) or type(value).__name__ == "deque" else value
+
+
+@contextmanager
+def isolated(root: nn.Module, device: torch.device, weights: dict[Tensor, Tensor]) -> Iterator[None]:
+    """The module works on copies of its buffers and attributes, and with ``weights`` in place of some parameters."""
+    saved = [(module, dict(vars(module)), dict(module._parameters)) for module in root.modules()]
+    for module, attributes, parameters in saved:
+        vars(module).update(
+            {key: _private_copy(value) for key, value in attributes.items() if key not in _OWN_ATTRIBUTES}
+        )
+        module._parameters.update({key: weights[x] for key, x in parameters.items() if x in weights})  # type: ignore[misc]
+    try:
+        with restoring_ambient(device), without_observers(root):
+            yield
+    finally:
+        for module, attributes, parameters in saved:
+            vars(module).clear()
+            vars(module).update(attributes)
+            module._parameters.update({key: x for key, x in parameters.items() if x in weights})
+
+
+def kept_tensors(root: nn.Module) -> Iterator[tuple[tuple, Tensor]]:
+    """The buffers and attributes of a module and of those inside it, by the module's name and the path to each."""
+    for name, module in root.named_modules():
+        own = {key: value for key, value in vars(module).items() if key not in _OWN_ATTRIBUTES}
+        own = {key: value for key, value in own.items() if isinstance(value, Tensor | list | tuple | dict)}
+        for path, leaf in leaves(own):
+            if _is_plain(leaf):
+                yield (name, *path), leaf
+
+
+def stand_in_weights(root: nn.Module) -> dict[Tensor, Tensor]:
+    """Noise for parameters that start near zero, behind which a fault would hide, and for those that FSDP has sharded."""
+    floats = [x for x in root.parameters() if x.is_floating_point() and x.numel()]
+    plain = [x for x in floats if _is_plain(x)]
+    sizes = [torch.linalg.vector_norm(x.detach(), torch.inf).float() for x in plain]
+    tiny = [x for x, size in zip(plain, torch.stack(sizes).tolist() if plain else [], strict=True) if size < 1e-3]
+    sharded = [x for x in floats if isinstance(x, DTensor) and x.device_mesh.mesh_dim_names != ("tensor",)]
+
+    # All layers can share one tensor of each shape.
+    @functools.cache
+    def noise(shape: torch.Size, dtype: torch.dtype, device: torch.device) -> Tensor:
+        values = torch.randn(shape, generator=torch.Generator(device).manual_seed(0), device=device)
+        return (values * (shape[-1] ** -0.5 if len(shape) > 1 else 0.5)).to(dtype)
+
+    stand_ins = {x: noise(x.shape, x.dtype, x.device) for x in (*tiny, *sharded)}
+    for x in sharded:
+        if "tensor" in (names := x.device_mesh.mesh_dim_names or ()):
+            placement = x.placements[names.index("tensor")]
+            stand_ins[x] = distribute_tensor(stand_ins[x], x.device_mesh["tensor"], [placement], src_data_rank=None)
+    return stand_ins  # type: ignore[return-value]
