@@ -84,8 +84,8 @@ def trainer(strategy=None, **options):
         # The ranks may have to share devices, which the Trainer's own arguments cannot say.
         strategy = StrategyRegistry.get(strategy) if isinstance(strategy, str) else strategy
         strategy.parallel_devices = [ranks.device(rank) for rank in range(size)]
-    # A check that silently does not run would prove nothing.
-    warnings.filterwarnings("error", "The first-step check")
+    # A run that is right because nothing was sharded would prove nothing.
+    warnings.filterwarnings("error", "No attention was sharded")
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     count = size if ranks.DEVICE_TYPE == "cpu" else min(size, torch.accelerator.device_count())
     defaults = {"accelerator": ranks.DEVICE_TYPE, "devices": count, "max_epochs": 1, "num_sanity_val_steps": 0}

@@ -154,7 +154,9 @@ class Installation:
                 "No attention was sharded in this step, so more devices add neither length nor speed."
                 f"{reason or ' Attention is found where a model calls `torch.nn.functional.scaled_dot_product_attention`.'}"
             )
-        elif step.attended_whole and not is_wanted:
+        elif not is_wanted and step.attended_whole >= max(
+            (shard.global_length for shard in step.local_shards), default=1
+        ):
             message = (
                 "Some attention is sharded call by call, so every rank holds the activations around it whole."
                 f"{reason or ' Keep the blocks in an `nn.ModuleList`, or name them with `Stack()` in `context_parallel_plan()`.'}"

@@ -63,7 +63,9 @@ def whole_shaped_output(local: Tensor, shard: Shard, row_dim: int, dim: int, *, 
     placement = Placement.of(shard, with_padding=with_padding)
     rows = local.movedim((row_dim, dim), (0, 1)).flatten(0, 1)
     if (row_dim, dim) != (0, 1):
-        order = torch.empty_strided((1,) * local.ndim, tuple(range(local.ndim)), device="meta").movedim((0, 1), (row_dim, dim))
+        order = torch.empty_strided((1,) * local.ndim, tuple(range(local.ndim)), device="meta").movedim(
+            (0, 1), (row_dim, dim)
+        )
         strides = list(order.stride())
         if row_dim > dim:
             strides[row_dim], strides[dim], placement = 1, 0, replace(placement, index=placement.index.T)

@@ -54,7 +54,8 @@ class Step:
     ran_model: bool = False
     # The step has asked for whole sequences, so it may be meant to shard nothing.
     ran_unsharded: bool = False
-    attended_whole: bool = False
+    # The longest sequence whose attention has been sharded by itself, outside any block.
+    attended_whole: int = 0
 
     # See recomputation.py.
     is_grad_enabled: bool = field(default_factory=torch.is_grad_enabled)

@@ -133,7 +133,7 @@ def _on_whole(scope: Scope, request: Request) -> Tensor:
         return attend_on_shard(
             step, shard, replace(request, **{name: gather(getattr(request, name)) for name in "qkv"})
         )
-    step.attended_whole |= not is_sharded
+    step.attended_whole = max(step.attended_whole, 0 if is_sharded else q.shape[2])
     meet(shard, "attention")
     local = {name: local_part(getattr(request, name), shard, 2) for name in "qkv"}
     out = whole_shaped_output(attend_on_shard(step, shard, replace(request, **local)), shard, 0, 2)

@@ -21,6 +21,7 @@ from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 from lightning_seqpar.model_parallel.sharding import shard_parameters
+from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
 from lightning_seqpar.models.installation import Installation
 from lightning_seqpar.models.plan import PlanEntry
 from lightning_seqpar.rng.ambient import seed_ambient, share_ambient_state
@@ -74,6 +75,7 @@ class FabricStrategy(private.FabricDDPBase):
         check_options(self)
         self.mesh = Mesh()
         self._syncs: dict[nn.Module, GradientSync] = {}
+        self._unused: list[UnusedParameters] = []
         self._has_parted = self._is_announced = False
         self.use_sync_control(_SyncControl(self._syncs))
 
@@ -159,7 +161,9 @@ class FabricStrategy(private.FabricDDPBase):
         installation.swaps.wrap(module, self._call, installation)
         if module in self._syncs or self.world_size == 1 or not any(x.requires_grad for x in module.parameters()):
             return module
-        return wrap_in_ddp(module, installation.swaps, self.ddp_options)
+        ddp = wrap_in_ddp(module, installation.swaps, self.ddp_options)
+        self._unused.append(UnusedParameters(ddp))
+        return ddp
 
     @torch.compiler.disable
     def _call(self, installation: Installation, forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -216,8 +220,8 @@ class FabricStrategy(private.FabricDDPBase):
             super().backward(tensor, module, *args, **kwargs)
         finally:
             forget_scope()
-        for sync in self._syncs.values():
-            sync.then(lambda: None)
+        for each in (*self._syncs.values(), *self._unused):
+            each.then(lambda: None)
 
     @override
     def clip_gradients_norm(

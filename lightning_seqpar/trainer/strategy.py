@@ -22,6 +22,7 @@ from lightning_seqpar.distributed.collectives import broadcast_object
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 from lightning_seqpar.model_parallel.sharding import shard_parameters
+from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
 from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
@@ -86,6 +87,7 @@ class SequenceParallelStrategy(SavingStrategy):
     def _forget_run(self) -> None:
         self._swaps, self._has_failed = Swaps(), False
         self.gradient_sync: GradientSync | None = None
+        self._unused: UnusedParameters | None = None
         self.signals: Any = None
 
     @property
@@ -231,7 +233,11 @@ class SequenceParallelStrategy(SavingStrategy):
 
     @override
     def wrap_in_ddp(self, model: nn.Module) -> DistributedDataParallel:
-        return wrap_in_ddp(model, self._swaps, self.ddp_options)
+        ddp = wrap_in_ddp(model, self._swaps, self.ddp_options)
+        self._unused = UnusedParameters(ddp)
+        # Before `on_after_backward`, which must see finished gradients.
+        self._swaps.wrap(self.precision_plugin, self._unused.then, method="post_backward")
+        return ddp
 
     @override
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -306,6 +312,8 @@ class SequenceParallelStrategy(SavingStrategy):
             self.gradient_sync.release_parameters()
             self._swaps.set(self.lightning_module, "cpu", lambda: None)
             self.hide_optimizers(self._swaps)
+        if self._unused is not None:
+            self._unused.remove()
         super().teardown()
         self._swaps.undo()
         self._forget_run()

@@ -4,13 +4,15 @@ import copy
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from lightning_seqpar.layout.tree import leaves
+from lightning_seqpar.layout.tree import copy_containers, leaves
 from lightning_seqpar.rng.ambient import restoring_ambient
 
 # Hooks from these packages are part of what a module computes. Any other may collect what it sees.
@@ -51,6 +53,28 @@ def _private_copy(value: Any) -> Any:
     if type(value) is dict:
         return {key: _private_copy(each) for key, each in value.items()}
     return copy.copy(value) if isinstance(value, list | set | dict) or type(value).__name__ == "deque" else value
+
+
+def _has_state(x: Any) -> bool:
+    """Whether it is an object in which a module may keep tensors, such as a cache."""
+    is_ours = type(x).__module__.startswith("lightning_seqpar.")
+    return hasattr(x, "__dict__") and not is_ours and not callable(x) and not isinstance(x, Tensor | ModuleType | Enum)
+
+
+def copy_of_state(x: Any, depth: int = 6) -> Any:
+    """A copy of such an object, and of those inside it, that shares their tensors."""
+    if not depth or not _has_state(x):
+        return x
+    copied = copy.copy(x)
+    vars(copied).update(copy_containers(vars(x), lambda _, leaf: copy_of_state(leaf, depth - 1)))
+    return copied
+
+
+def tensors_in_state(x: Any, depth: int = 6) -> list[Tensor]:
+    found = [leaf for _, leaf in leaves(vars(x))] if depth and _has_state(x) else []
+    return [
+        each for leaf in found for each in ([leaf] if isinstance(leaf, Tensor) else tensors_in_state(leaf, depth - 1))
+    ]
 
 
 @contextmanager

@@ -155,7 +155,8 @@ def _role(subject: Subject, short: Seen, longer: Seen, form: Form) -> Role:
     spans = "whole"
     if short.mask is not None and longer.mask is not None:
         spans = "whole" if short.mask[3] == longer.mask[3] else "keys" if short.mask[2] == 1 else "local"
-        if spans == "whole" and (short.mask[3] != subject.shard.global_length + extra or short.mask != longer.mask):
+        covered = subject.shard.global_length + extra if spans == "whole" else short.keys[2]
+        if short.mask[3] != covered or short.mask[2] not in (1, covered):
             raise Unshardable(f"the mask of {name} covers neither its tokens nor the whole sequence")
     if extra and (spans == "local" or not subject.shard.documents.is_plain):
         raise Unshardable(f"{name} joins the sequence with further tokens, under a mask or with padding")

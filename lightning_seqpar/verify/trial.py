@@ -20,7 +20,7 @@ from lightning_seqpar.step.requests import Request
 from lightning_seqpar.step.scope import Scope, Step, entered
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.tensor import ShardedTensor, gather
-from lightning_seqpar.verify.isolation import isolated, kept_tensors, stand_in_weights
+from lightning_seqpar.verify.isolation import copy_of_state, isolated, kept_tensors, stand_in_weights, tensors_in_state
 
 
 class Cut(NamedTuple):
@@ -256,7 +256,7 @@ def run_trial(
 
     def argument(path: Path, x: Any) -> Any:
         if not isinstance(x, Tensor):
-            return x
+            return copy_of_state(x)
         if path in cuts:
             x = cuts[path].apply(x, length, lambda part: made_up(part, cuts[path].dim, picks, at, seed, numbers[path]))
         elif isinstance(x, ShardedTensor):
@@ -280,9 +280,13 @@ def run_trial(
     ):
         call = copy_containers(subject.call, argument)
         given = {id(x): x for _, x in leaves(call)}
+        held = {id(each): each for x in given.values() for each in tensors_in_state(x)}
         untouched = {id(x): x for _, x in kept_tensors(subject.module) if x.numel() > 2**22}
         with recorder.watching(subject.module) if mode is None else mode:
             result = subject.forward(*call[0], **call[1])
+        for x in given.values():
+            if any(id(each) not in held for each in tensors_in_state(x)):
+                raise ValueError(f"It keeps tensors in its {type(x).__name__}, which would hold one shard's only.")
         recorder.note(("result",), result)
         trace.handed_on = {("result", *path) for path, x in leaves(result) if id(x) in given}
         for path, x in leaves(call):

@@ -32,6 +32,13 @@ class MaskRecipe:
             self._mask = Reach(right=0) if is_causal else mask_of(*_keys(self.function, self.documents), self.documents)
         return self._mask
 
+    def __getitem__(self, key: Any) -> "MaskRecipe":
+        if any(
+            each not in (slice(None), slice(0, None), Ellipsis) for each in (key if isinstance(key, tuple) else (key,))
+        ):
+            raise NotImplementedError("This model slices its attention mask, which does not exist on shards.")
+        return self
+
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"This model reads `.{name}` of its attention mask, which does not exist on shards.")
 

@@ -50,6 +50,16 @@ def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
             elif texts:
                 # A vision or audio tower.
                 swaps.wrap(part, run_with, WHOLE)
+            elif "use_cache" in inspect.signature(part.forward).parameters:
+                swaps.wrap(part, _without_cache)
+
+
+def _without_cache(forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    """Unless asked for one, a decoder should fill no cache, for which its blocks would have to stay whole."""
+    scope, inputs = active_scope(), by_name(forward, args, kwargs)
+    if scope is None or scope.is_whole or inputs.get("use_cache") or any(inputs.get(key) is not None for key in CACHES):
+        return forward(*args, **kwargs)
+    return forward(**{**inputs, "use_cache": False})
 
 
 def _own_modules(model: Any) -> list[nn.Module]:
@@ -158,6 +168,13 @@ class TextModel:
         inputs |= _with_padding_mask(inputs, documents, self.accepted)
         if shifted is not None and inputs.get("labels") is None:
             inputs["labels"] = shifted
+        # Some models would run their last layers on the kept tokens only. Slicing the logits costs nothing.
+        keeps_last = (
+            type(inputs.get("logits_to_keep")) is int
+            and inputs.get("labels") is None
+            and inputs.get("return_dict", True)
+        )
+        kept = inputs.pop("logits_to_keep") if keeps_last and self.has_causal_loss else 0
         passed_along = frozenset(inputs.keys() - self.accepted)
         inner = replace(scope, text=documents, loss=loss_over(self.loss, rows, documents), passed_along=passed_along)
         if step.mesh.context is not None:
@@ -173,6 +190,8 @@ class TextModel:
             shard.attention_calls for shard in step.local_shards
         ):
             raise NotImplementedError(self._refusal())
+        if kept:
+            output.logits = output.logits[:, -kept:]
         return output
 
     def _refusal(self) -> str:
