@@ -56,7 +56,7 @@ def possible_blocks(
 def install_blocks(
     parent: nn.Module, plan: Mapping[nn.Module, PlanEntry], swaps: Swaps, name: str = ""
 ) -> list[nn.Module]:
-    blocks = [Block(*found, plan, swaps) for found in possible_blocks(parent, plan, name)]
+    blocks = [StackBlock(*found, plan, swaps) for found in possible_blocks(parent, plan, name)]
     for block in blocks:
         swaps.wrap(block.module, block.run)
     return [block.module for block in blocks]
@@ -71,7 +71,7 @@ class _Guess(NamedTuple):
 
 
 @dataclass(eq=False)
-class Block:
+class StackBlock:
     name: str
     module: nn.Module
     entry: Stack | None

@@ -3,7 +3,7 @@
 import math
 import os
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -170,20 +170,32 @@ class Placement:
             "slice it, or use `F.cross_entropy` or `self.token_log_probs`, which stay sharded."
         )
 
-    def refuse_gradient_at_padding(self, whole: Tensor) -> Tensor:
-        """Make backward raise if the loss depends on a gathered tensor's padding."""
-        if whole.requires_grad and (is_padding := self.index < 0).any():
+    def refuse_gradient_at_padding(self, whole: Tensor, among: np.ndarray | bool = True) -> Tensor:
+        """Make backward raise if the loss depends on a gathered tensor's padding, at the places ``among``."""
+        if whole.requires_grad and (is_padding := (self.index < 0) & among).any():
             is_padding = is_padding.reshape(is_padding.shape + (1,) * (whole.ndim - is_padding.ndim))
             mask = to_device(is_padding, whole.device)
-            mask = mask if self.order is None else mask.permute(self.order)
-
-            def refuse(gradient: Tensor | None) -> None:
-                # NaN there comes from arithmetic on the zeros, and is dropped with them.
-                if gradient is not None and bool(((gradient.abs() > 0) & mask).any()):
-                    raise RuntimeError(READS_PADDING)
-
-            whole.register_hook(refuse)
+            whole.register_hook(partial(_note_reads, mask if self.order is None else mask.permute(self.order)))
         return whole
+
+
+# For each running backward pass, whether each gathered tensor's padding has had a gradient.
+_reads: dict[int, list[Tensor]] = {}
+
+
+def _note_reads(is_padding: Tensor, gradient: Tensor | None) -> None:
+    """The answers stay on the device until backward ends."""
+    task = torch._C._current_graph_task_id()
+
+    def refuse() -> None:
+        if torch.stack(_reads.pop(task)).any():
+            raise RuntimeError(READS_PADDING)
+
+    if gradient is not None:
+        if task not in _reads:
+            torch.autograd.Variable._execution_engine.queue_callback(refuse)
+        # NaN there comes from arithmetic on the zeros, and is dropped with them.
+        _reads.setdefault(task, []).append(((gradient.abs() > 0) & is_padding).any())
 
 
 def _host_memory() -> float:

@@ -204,7 +204,11 @@ class _PendingLosses:
         return Scorer(derive(x, pending=None), on_host(self.targets), self.ignore_index)
 
     def __call__(self, x: ShardedTensor) -> Tensor:
-        return self.scorer(x).losses(self.options).to(self.dtype)
+        # Whether the loss reads the padding shows only in backward, since a mask usually follows.
+        placement, targets = x.parts.placement, on_host(self.targets)
+        real = np.where(placement.index < 0, self.ignore_index, targets)
+        losses = Scorer(derive(x, pending=None), real, self.ignore_index).losses(self.options).to(self.dtype)
+        return placement.refuse_gradient_at_padding(losses, targets != self.ignore_index)
 
 
 _LOSS_ARGUMENTS = (
@@ -290,12 +294,9 @@ def _pick(name: str, function: Callable, args: tuple, kwargs: dict[str, Any]) ->
     x, dim, index = given["input"], given.get("dim"), gather(given.get("index", given.get("indices")))
     if not is_token_major(x) or dim not in (-1, x.ndim - 1) or index.shape[:-1] != x.parts.placement.index.shape:
         return NotImplemented
-    deferred, placement = x.parts.deferred, x.parts.placement
+    deferred = x.parts.deferred
     if index.shape[-1] == 1 and deferred is not None and deferred.is_log_softmax:
-        # Whether the loss reads the padding shows only in backward, since a mask usually follows.
-        targets = np.where(placement.index < 0, _NO_TARGET, on_host(index)[..., 0])
-        log_probs = -Scorer(x, targets, _NO_TARGET).losses(LossOptions()).to(x.dtype)
-        return placement.refuse_gradient_at_padding(log_probs)[..., None]
+        return -_PendingLosses(index[..., 0], _NO_TARGET, LossOptions(), x.dtype)(x)[..., None]
     return gather(reduce_rows(x, lambda rows, own: rows.gather(1, own), "`gather`", index), "`gather`")
 
 

@@ -129,7 +129,8 @@ def _on_whole(scope: Scope, request: Request) -> Tensor:
         step.obstacles += [request.refusal or "Its mask is a learned bias."] * is_unusual
         return request.run_locally()
     shard = source if source is not None and is_sharded else step.inner_shard(documents, q.device, is_row_free=False)
-    if shard.group is None and shard.layout.keeps_shape and not is_sharded:
+    # A text model's results are told about its padding once, at the end.
+    if shard.group is None and not is_sharded and (scope.text is not None or documents.real.all()):
         return attend_on_shard(
             step, shard, replace(request, **{name: gather(getattr(request, name)) for name in "qkv"})
         )

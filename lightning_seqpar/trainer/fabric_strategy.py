@@ -206,7 +206,11 @@ class FabricStrategy(private.FabricDDPBase):
     def all_reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         self._move_on()
         # Every rank of a group has the same value, which a sum must count once.
-        is_sum = reduce_op in ("sum", dist.ReduceOp.SUM) and group is None and self.mesh.peers is not None
+        is_sum = (
+            reduce_op in ("sum", dist.ReduceOp.SUM)
+            and group in (None, dist.group.WORLD)
+            and self.mesh.peers is not None
+        )
         if is_sum and self.mesh.data is None:
             return tensor
         return super().all_reduce(tensor, self.mesh.data if is_sum else group, reduce_op)

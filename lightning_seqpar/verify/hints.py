@@ -1,5 +1,7 @@
 """What the check says about a module that is not token-wise: where, the cause, and the fix."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from lightning_seqpar.layout.tree import Path
@@ -45,13 +47,14 @@ def _cause(
     if not found.is_per_token:
         return "It is a mean or another statistic over the tokens, of which a shard has only some. Compute it outside this module. "
     # Two more trials tell the causes apart: one with other neighbours, and one with the watched tokens moved.
-    medium = subject.counts[1]
+    medium, subject = subject.counts[1], replace(subject, upcasts=short.is_upcast)
     at = spread(short.count, medium)
     watchers = [Watcher(short, medium, form, places) for places in (at, at, at - 1)]
     first, *others = (
         run_trial(subject, cuts, medium, watcher, at=watcher.at, seed=seed)
         for watcher, seed in zip(watchers, (0, 1, 0), strict=True)
     )
+    first.values = {key: x for key, x in first.values.items() if key == found.key}
     mixes, counts = (first_difference(subject, first, other, watchers[0].axes) is not None for other in others)
     if mixes and isinstance(module, nn.modules.conv._ConvNd | nn.RNNBase):
         dim = 2 if isinstance(module, nn.modules.conv._ConvNd) else int(bool(module.batch_first))

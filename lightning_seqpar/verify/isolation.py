@@ -47,11 +47,12 @@ def without_observers(root: nn.Module, *, keeps_fsdp: bool = False) -> Iterator[
             hooks.update(every)
 
 
-def _private_copy(value: Any) -> Any:
+def _private_copy(value: Any, upcasts: bool) -> Any:
     if _is_plain(value) and value.numel() <= _LARGEST_COPIED:
-        return value.detach().clone()
+        is_narrow = upcasts and value.is_floating_point() and value.element_size() < 4
+        return value.detach().to(torch.float32 if is_narrow else value.dtype, copy=True)
     if type(value) is dict:
-        return {key: _private_copy(each) for key, each in value.items()}
+        return {key: _private_copy(each, upcasts) for key, each in value.items()}
     return copy.copy(value) if isinstance(value, list | set | dict) or type(value).__name__ == "deque" else value
 
 
@@ -78,12 +79,14 @@ def tensors_in_state(x: Any, depth: int = 6) -> list[Tensor]:
 
 
 @contextmanager
-def isolated(root: nn.Module, device: torch.device, weights: dict[Tensor, Tensor]) -> Iterator[None]:
+def isolated(
+    root: nn.Module, device: torch.device, weights: dict[Tensor, Tensor], *, upcasts: bool = False
+) -> Iterator[None]:
     """The module works on copies of its buffers and attributes, and with ``weights`` in place of some parameters."""
     saved = [(module, dict(vars(module)), dict(module._parameters)) for module in root.modules()]
     for module, attributes, parameters in saved:
         vars(module).update(
-            {key: _private_copy(value) for key, value in attributes.items() if key not in _OWN_ATTRIBUTES}
+            {key: _private_copy(value, upcasts) for key, value in attributes.items() if key not in _OWN_ATTRIBUTES}
         )
         module._parameters.update({key: weights[x] for key, x in parameters.items() if x in weights})  # type: ignore[misc]
     try:

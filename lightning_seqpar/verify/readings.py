@@ -2,7 +2,8 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,8 @@ from lightning_seqpar.verify.trial import Cut, Seen, Subject, Trace, run_trial
 
 # Readings that are tried before a module is given up on.
 _MOST_TRIES = 64
+# Parameters of which the short trials make fp32 copies.
+_MOST_UPCAST = 2**28
 # The test at length runs again when sequences have grown by this factor.
 _GROWTH = 1.25
 
@@ -59,6 +62,16 @@ class Unshardable(Exception):
 
 def settle(subject: Subject, choices: Sequence[Choice], forms: Sequence[Form]) -> Reading:
     """The first reading under which the module is token-wise, or else the first under which it runs."""
+    parameters = list(subject.module.parameters())
+    is_small = sum(x.numel() for x in parameters) <= _MOST_UPCAST and all(x.is_floating_point() for x in parameters)
+    if subject.has_16_bit_weights and is_small:
+        # Some fused kernels take 16 bits only.
+        with suppress(Unshardable):
+            return _settle(replace(subject, upcasts=True), choices, forms)
+    return _settle(subject, choices, forms)
+
+
+def _settle(subject: Subject, choices: Sequence[Choice], forms: Sequence[Form]) -> Reading:
     running, obstacle = None, None
     for cuts in itertools.islice(_assignments(choices), _MOST_TRIES):
         try:

@@ -51,6 +51,8 @@ class Subject:
     shard: Shard
     # What to add to the plan so that only the attention calls are sharded.
     way_out: str
+    # Trials run on fp32 copies of 16-bit weights, in which a small fault is not lost in the rounding.
+    upcasts: bool = False
 
     @property
     def rows(self) -> int:
@@ -62,11 +64,15 @@ class Subject:
 
     @cached_property
     def weights(self) -> dict[Tensor, Tensor]:
-        return stand_in_weights(self.module)
+        stand_ins = stand_in_weights(self.module)
+        narrow = [x for x in self.module.parameters() if self.upcasts and x.element_size() < 4]
+        return stand_ins | {x: stand_ins.get(x, x).detach().float() for x in narrow}
 
     @cached_property
     def has_16_bit_weights(self) -> bool:
-        return any(x.is_floating_point() and x.element_size() < 4 for x in self.module.parameters())
+        return not self.upcasts and any(
+            x.is_floating_point() and x.element_size() < 4 for x in self.module.parameters()
+        )
 
     @cached_property
     def counts(self) -> tuple[int, int]:
@@ -126,6 +132,7 @@ class Trace:
     """What a trial has computed. Of a long run, only the watched tokens' values are kept."""
 
     count: int
+    is_upcast: bool
     # By kind ("module", "attention", "result", "argument" or "kept"), name, and which part of it.
     values: dict[tuple, Tensor] = field(default_factory=dict)
     shapes: dict[tuple, torch.Size] = field(default_factory=dict)
@@ -251,7 +258,7 @@ def run_trial(
     picks = (np.arange(count) * length // count + seed) % length
     picks[at] = spread(few, max(length, few + 3)) % length
     weights = (x.dtype for x in subject.module.parameters() if x.is_floating_point())
-    dtype = None if subject.has_16_bit_weights else next(weights, torch.float32)
+    dtype = None if subject.has_16_bit_weights else torch.promote_types(next(weights, torch.float32), torch.float32)
     numbers = {path: number for number, path in enumerate(cuts)}
 
     def argument(path: Path, x: Any) -> Any:
@@ -265,7 +272,7 @@ def run_trial(
         x = x.detach().clone() if x.numel() <= 2**22 and mode is None else x.detach()
         return x.to(dtype) if dtype is not None and x.is_floating_point() and x.element_size() < 4 else x
 
-    trace, shard = Trace(count), _Picked(subject.shard, picks)
+    trace, shard = Trace(count, subject.upcasts), _Picked(subject.shard, picks)
     recorder = Recorder(shard, trace, keep, partial(on_attention, picks))
     outer = subject.scope
     step = Step(outer.step.mesh, outer.step.settings, outer.step.host, outer.step.overrides, is_grad_enabled=False)
@@ -275,14 +282,14 @@ def run_trial(
         torch.compiler.set_stance("force_eager"),
         # With 16-bit weights, the module may need autocast to run at all.
         torch.autocast(device.type, enabled=False) if dtype is not None else ExitStack(),
-        isolated(subject.module, device, subject.weights),
+        isolated(subject.module, device, subject.weights, upcasts=subject.upcasts),
         entered(replace(outer, step=step, shard=shard, region=recorder, loss=None)),
     ):
         call = copy_containers(subject.call, argument)
         given = {id(x): x for _, x in leaves(call)}
         held = {id(each): each for x in given.values() for each in tensors_in_state(x)}
         untouched = {id(x): x for _, x in kept_tensors(subject.module) if x.numel() > 2**22}
-        with recorder.watching(subject.module) if mode is None else mode:
+        with recorder.watching(subject.module), mode or ExitStack():
             result = subject.forward(*call[0], **call[1])
         for x in given.values():
             if any(id(each) not in held for each in tensors_in_state(x)):

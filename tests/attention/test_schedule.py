@@ -1,3 +1,4 @@
+import numpy as np
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -5,6 +6,8 @@ from hypothesis import strategies as st
 from lightning_seqpar import plan_layout
 from lightning_seqpar.attention.schedule import BUDGET, schedule
 from lightning_seqpar.attention.ulysses import choose_ulysses_size
+from lightning_seqpar.layout.documents import Documents
+from lightning_seqpar.layout.ranges import mask_of
 from lightning_seqpar.layout.reach import Reach
 from tests import strategies
 from tests.attention import dense
@@ -48,3 +51,35 @@ def test_auto_follows_head_counts_and_stays_inside_a_node():
     assert choose_ulysses_size(32, 8, 64, 8) == 8
     assert choose_ulysses_size(9, 3, 2, 2) == 1
     assert choose_ulysses_size(8, 2, 4, 4, hybrid=True) == 2
+
+
+@given(rows=doc_lengths, size=st.integers(1, 4), kind=st.sampled_from(list(PLANNERS)), seed=st.integers(0, 99))
+def test_any_ranges_of_keys_are_computed_once(rows, size, kind, seed):
+    layout, random = plan_layout(rows, size, kind=kind), np.random.default_rng(seed)
+    shape, index = (layout.rows, layout.length), np.arange(layout.length)
+    numbers = torch.from_numpy(
+        np.array([np.pad(np.repeat(np.arange(len(row)) + 1, row), (0, layout.length - sum(row))) for row in rows])
+    )
+    # Stretches of queries whose first and last keys stay or move, with jumps between them.
+    stretch = np.cumsum(random.random(shape) < 0.2, axis=1)
+    first, last = (
+        random.integers(-6, 7, 200)[stretch] + np.where(random.random(200)[stretch] < 0.5, index, shift)
+        for shift in (0, 9)
+    )
+    mask = mask_of(first, last, Documents.read(shape, numbers))
+    is_near = (numbers[:, :, None] == numbers[:, None]) & (numbers[:, None] > 0)
+    expected = is_near & torch.from_numpy((first[..., None] <= index) & (index <= last[..., None]))
+    counts = torch.zeros(expected.shape, dtype=torch.long).flatten(0, 1)
+    for rank in range(size):
+        own, plan = layout.tokens(rank).flatten(), schedule(layout, mask, rank)
+        steps = [(plan.local, own)]
+        for step in plan.rounds:
+            runs = [
+                layout.pieces.token[run.piece] + run.place - layout.pieces.place[run.piece] + np.arange(run.length)
+                for run in step.received
+            ]
+            steps.append((step.blocks, torch.from_numpy(np.concatenate([*runs, []]).astype(int))))
+        for blocks, keys in steps:
+            for block in blocks:
+                counts[own[block.queries, None], keys[block.keys] % layout.length] += ~block.hidden(torch.device("cpu"))
+    assert torch.equal(counts.view(expected.shape), expected.long())

@@ -20,7 +20,7 @@ class Keeps(fitting.Base):
         self.seen = batch, batch.layout.local_shape if hasattr(batch, "layout") else None
 
 
-def seen_by_the_step(batch, spec="auto"):
+def seen_by_the_step(batch, spec="shard"):
     module = Keeps(batch_spec=spec, layer=torch.nn.Linear(1, 1))
     trainer = fitting.trainer({"layout": "zigzag"})
     trainer.validate(module, fitting.SizedBatches([batch], trainer), verbose=False)

@@ -230,6 +230,7 @@ def wav2vec2():
         apply_spec_augment=False,
         num_conv_pos_embeddings=8,
         ctc_loss_reduction="mean",
+        initializer_range=0.1,
     )
     mask = (torch.arange(148) < torch.tensor([[148], [90]])).long()
     batch = {"input_values": torch.randn(2, 148), "attention_mask": mask, "labels": ids(length=6)}

@@ -1,279 +1,306 @@
-"""Planted faults, and that the check leaves nothing behind."""
+"""Faults planted inside blocks are named, the hint gives a right model, and the check leaves nothing behind."""
 
-import copy
-import warnings
+import re
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
-from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader
 
-from lightning_seqpar import Randomizer, Split, TokenLoss, current_shard
+from lightning_seqpar import Attention, Field, Gather, Stack, current_shard
 from tests import fitting, ranks, tiny
+from tests.memory import LiveBytes
+from tests.models.handwritten import WIDTH, SmallBlock, SmallGPT, attend
 
-WIDTH = 16
-BATCH = tiny.collate(tiny.rows([37, 51, (40, 9)], [(128, 20)]))
+PLAN_ENTRIES = {each.__name__: each for each in (Attention, Gather, Stack)}
 
 
-class Attention(nn.Module):
-    def __init__(self, bypasses):
-        super().__init__()
-        self.bypasses, self.qkv = bypasses, nn.Linear(WIDTH, 3 * WIDTH)
-
+class Counter(nn.Module):
     def forward(self, x):
-        q, k, v = self.qkv(x).chunk(3, -1)
-        if self.bypasses:
-            return (q @ k.mT).softmax(-1) @ v
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return torch.arange(x.shape[1], device=x.device).expand(len(x), -1)
 
 
-class Block(nn.Module):
-    def __init__(self, fault):
+class Windowed(nn.Module):
+    def __init__(self, window):
         super().__init__()
-        self.attention, self.drop = Attention(fault == "bypass"), nn.Dropout(0.1 * (fault is None))
-        self.conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=1) if fault == "convolution" else None
-        self.recurrence = nn.GRU(WIDTH, WIDTH, batch_first=True) if fault == "recurrence" else None
-        self.up, self.down = nn.Linear(WIDTH, 32), nn.Linear(32, WIDTH)
+        self.window = window
 
-    def forward(self, x):
-        x = x + self.drop(self.attention(x))
-        x = x if self.conv is None else self.conv(x.mT).mT
-        x = x if self.recurrence is None else self.recurrence(x.float())[0]
-        return x + self.down(self.up(x).relu())
-
-
-class Model(nn.Module):
-    def __init__(self, fault):
-        super().__init__()
-        self.fault, self.tokens, self.positions = fault, nn.Embedding(tiny.VOCABULARY, WIDTH), nn.Embedding(128, WIDTH)
-        self.blocks = nn.ModuleList([Block(None), Block(fault)])
-        self.head = nn.Linear(WIDTH, 3 if "pooling" in str(fault) else tiny.VOCABULARY)
-
-    def forward(self, ids, noise=0):
-        shard = current_shard()
-        own = self.fault == "arange" or shard is None
-        x = (
-            self.tokens(ids)
-            + self.positions(torch.arange(ids.shape[1], device=ids.device) if own else shard.positions)
-            + noise
+    def forward(self, q, k, v):
+        index = torch.arange(q.shape[1], device=q.device)
+        mask = torch.full((len(index),) * 2, -torch.inf, device=q.device).triu(1)
+        return attend(
+            q, k, v, attn_mask=mask.masked_fill(index[:, None] - index >= self.window, -torch.inf)[None, None]
         )
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x.mean(1) if self.fault == "mean pooling" else x[:, -1] if self.fault == "last pooling" else x)
 
 
-class Faulty(fitting.Base):
-    def __init__(self, fault):
-        torch.manual_seed(0)
-        super().__init__(Model(fault), fault=fault)
+class Faulty(SmallBlock):
+    def __init__(self, fault, window=None):
+        super().__init__()
+        self.fault = fault
+        self.extra = {
+            "an integer arange": Counter,
+            "a convolution": lambda: nn.Conv1d(WIDTH, WIDTH, 3, padding=1),
+            "a recurrence": lambda: nn.GRU(WIDTH, WIDTH, batch_first=True),
+            "batch norm": lambda: nn.BatchNorm1d(WIDTH),
+            "a mask": lambda: Windowed(window),
+        }.get(fault, nn.Identity)()
+        if fault == "local RoPE":
+            # As modded-nanoGPT starts, so that nothing of attention reaches the output.
+            nn.init.zeros_(self.out.weight), nn.init.zeros_(self.out.bias)
+        if fault == "a token shift":
+            nn.init.zeros_(self.mlp[2].weight)
 
-    def tensor_parallel_plan(self):
-        return {"*.up": "colwise", "*.down": "rowwise"}
+    def forward(self, x):
+        fault, length, shard = self.fault, x.shape[1], current_shard()
+        q, k, v = self.qkv(self.norm(x)).chunk(3, 2)
+        if fault in ("local RoPE", "an integer arange", "the shard's positions"):
+            own = self.extra(x) if "integer" in fault else torch.arange(length, device=x.device)[None]
+            places = shard.positions if "shard" in fault and shard is not None else own
+            q, k = (
+                y * (places[..., None] * torch.linspace(0, 1, WIDTH, device=x.device)).cos().to(y.dtype) for y in (q, k)
+            )
+        if fault == "logic on the length" and length >= 1000:
+            q = q * 1.2
+        x = x + self.out(self.extra(q, k, v) if fault == "a mask" else attend(q, k, v, is_causal=True))
+        y = self.mlp(x)
+        if fault == "a token shift":
+            y = F.pad(y, (0, 0, 1, -1))
+        elif fault == "a mean over tokens":
+            y = y * y.mean(1, keepdim=True).sigmoid()
+        elif fault in ("a convolution", "batch norm"):
+            y = self.extra(y.mT).mT
+        elif fault == "a recurrence":
+            y = self.extra(y)[0]
+        elif fault == "a kept statistic":
+            self.penalty = y.mean().square()
+        elif fault == "kept for each token":
+            self.penalty = y.flatten(0, 1)
+        return x + y
 
-    def on_train_start(self):
-        if self.fault == "replicas":
-            self.model.head.bias.data += self.global_rank
+
+def build(fault, length=45, window=None):
+    torch.manual_seed(0)
+    ids = torch.randint(tiny.VOCABULARY, (1 if length > 100 else 2, length))
+    return SmallGPT(lambda: Faulty(fault, window), length=length), (ids, ids.roll(1, 1))
+
+
+def step(model, batch):
+    return model(*batch)[1] + getattr(model.body.blocks[1], "penalty", torch.zeros(())).mean().square()
+
+
+class Planned(fitting.Base):
+    def context_parallel_plan(self):
+        return self.plan
 
     def training_step(self, batch, batch_idx):
-        ids, shape = batch["input_ids"], (*batch["input_ids"].shape, WIDTH)
-        if self.fault == "shared noise":
-            noise = torch.randn(shape, device=self.device)
-        else:
-            with self.shard_rng():
-                noise = torch.randn(shape, device=self.device)
-        logits = self.model(ids, noise).float()
-        if "pooling" in str(self.fault):
-            return logits.square().mean()
-        if self.fault == "plain mean":
-            return F.cross_entropy(logits.mT, batch["shift_labels"])
-        targets = (
-            F.pad(batch["labels"][:, 1:], (0, 1), value=-100) if self.fault == "late shift" else batch["shift_labels"]
-        )
-        losses = F.cross_entropy(logits.mT, targets, reduction="none")
-        if self.fault == "raw all_reduce":
-            count, total, group = (targets >= 0).sum(), losses.sum(), self.device_mesh.get_group("context")
-            dist.all_reduce(count, group=group)
-            dist.all_reduce(total, group=group)
-            return total / count
-        return self.token_mean(losses, targets >= 0)
+        return step(self.model, batch)
 
 
-def fit_faulty(fault, strategy=None, **options):
-    return fitting.fit(Faulty(fault), [BATCH], strategy, **options)
+def fit(fault, plan=None, strategy=None, length=45, window=None, **options):
+    model, batch = build(fault, length, window)
+    return fitting.fit(Planned(model, plan=plan), [batch], strategy, **options)
+
+
+def assert_right(fault, plan=None, **sizes):
+    model, batch = build(fault, **sizes)
+    tiny.assert_trained_alike(ranks.run(2, fit, fault, plan, **sizes), tiny.train(model, [batch], step))
+
+
+def hinted_plans(message):
+    return [eval(text, PLAN_ENTRIES) for text in re.findall(r"`(\{.*?\})`", message)]
 
 
 FAULTS = {
-    "arange": ("'model.positions' (Embedding)", "current_shard().positions"),
-    "convolution": ("'model.blocks.1.conv' (Conv1d)", "Gather()"),
-    "recurrence": ("'model.blocks.1.recurrence' (GRU)", "Gather()"),
-    "mean pooling": ("'model.head' (Linear)", "sequence_sum"),
-    "last pooling": ("'model.head' (Linear)", "gather_sequence"),
-    "bypass": ("'model.blocks.1.attention' (Attention)", "scaled_dot_product_attention"),
-    "late shift": ("All modules agree", "shifted within the shard"),
-    "plain mean": ("All modules agree", "token_mean"),
-    "raw all_reduce": ("0.50 times as large", "all_reduce"),
-    "shared noise": ("'model.blocks.0.attention.qkv'", "shard_rng"),
-    "replicas": ("'model.head.bias' differs between ranks", "configure_model"),
-}
-SETUPS = {
-    "fp32": (2, {}, {}),
-    "bf16": (2, {}, {"precision": "bf16-mixed"}),
-    "fsdp": (2, {"fsdp": True}, {}),
-    "tensor parallel": (4, {"tensor_parallel_size": 2}, {}),
+    "local RoPE": "counts positions itself",
+    "an integer arange": "'model.body.blocks.1.extra' \\(Counter\\).* counts positions itself",
+    "a token shift": "mixes tokens outside",
+    "a mean over tokens": "mixes tokens outside",
+    "a convolution": "'model.body.blocks.1.extra' \\(Conv1d\\).* Gather\\(dim=2\\)",
+    "a recurrence": "\\(GRU\\).* Gather\\(dim=1\\)",
+    "batch norm": "\\(BatchNorm1d\\).* statistics over all tokens",
+    "a kept statistic": "`penalty`.* statistic over the tokens",
+    "logic on the length": "depends on the sequence's length",
 }
 
 
-@pytest.mark.parametrize("setup", SETUPS)
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_named_on_every_rank(fault, setup):
-    if (fault, setup) == ("replicas", "fsdp"):
-        pytest.skip("FSDP has no replicas.")
-    world, strategy, options = SETUPS[setup]
-    messages = ranks.errors(world, fit_faulty, fault, strategy, **options)
-    assert len(set(messages)) == 1 and messages[0].startswith("ShardingMismatchError")
-    assert all(part in messages[0] for part in FAULTS[fault]), messages[0]
+def test_a_fault_is_named_and_each_hint_gives_a_right_model(fault):
+    length = 1101 if fault == "logic on the length" else 45
+    first, second = ranks.errors(2, fit, fault, length=length)
+    assert first == second and re.search(f"^ShardingMismatchError: 'model.body.blocks.1' .*{FAULTS[fault]}", first), (
+        first
+    )
+    assert hinted_plans(first)
+    for plan in hinted_plans(first):
+        assert_right(fault, plan, length=length)
 
 
-@pytest.mark.parametrize("setup", SETUPS)
-def test_the_same_model_without_a_fault_passes(setup):
-    world, strategy, options = SETUPS[setup]
-    assert all(result["losses"][0].isfinite() for result in ranks.run(world, fit_faulty, None, strategy, **options))
+@pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.parametrize("fault", ["local RoPE", "a token shift", "a mean over tokens"])
+def test_also_in_bf16(fault, precision):
+    assert all(re.search(FAULTS[fault], each) for each in ranks.errors(2, fit, fault, precision=precision))
 
 
-class CleanValidation(Faulty):
-    def validation_step(self, batch, batch_idx):
-        return self.token_mean(self.model(batch["input_ids"]).square())
-
-
-def fit_after_sanity_check():
-    trainer = fitting.trainer(num_sanity_val_steps=1)
-    trainer.fit(CleanValidation("plain mean"), *[fitting.SizedBatches([BATCH], trainer)] * 2)
-
-
-def test_sanity_validation_does_not_vouch_for_training():
-    assert all("`training_step` gives other" in message for message in ranks.errors(2, fit_after_sanity_check))
-
-
-class WrongPositions(fitting.Base):
-    def training_step(self, batch, batch_idx):
-        positions = torch.arange(batch["input_ids"].shape[1], device=self.device)[None]
-        return self.model(batch["input_ids"], position_ids=positions, labels=batch["labels"]).loss
-
-
-def test_a_fresh_transformers_model_in_bf16_shows_its_fault():
-    options = {"module": WrongPositions, "model": {"initializer_range": 0.02}, "precision": "bf16-true"}
+@pytest.mark.parametrize("strategy", [{"fsdp": True}, {"context_parallel_size": 2}])
+def test_also_on_other_meshes(strategy):
     assert all(
-        "'model.model.rotary_emb'" in message for message in ranks.errors(2, fitting.fit_tiny, [BATCH], **options)
+        "counts positions" in each for each in ranks.errors(4 if "fsdp" not in strategy else 2, fit_twice, strategy)
     )
 
 
-class Stateful(fitting.Base):
-    def __init__(self):
-        super().__init__(tiny.model("gpt2"), outputs=[], calls=0, stream=Randomizer(1), metric=TokenLoss())
-        self.average = copy.deepcopy(self.model.transformer.ln_f).requires_grad_(False)
-        self.register_buffer("total", torch.zeros(()))
-
-    def training_step(self, batch, batch_idx):
-        output = self.model(**batch)
-        with self.stream.fork_rng():
-            self.total += torch.rand((), device=self.device) + torch.rand(()).item()
-        self.average.bias.data.lerp_(self.model.transformer.ln_f.bias.data + 1, 0.5)
-        self.calls += 1
-        self.outputs.append(float(self.metric(output.logits, batch["shift_labels"])))
-        self.log("loss", output.loss, on_epoch=True)
-        self.logger.log_metrics({"direct": self.calls})
-        if not self.automatic_optimization:
-            self.optimizers().zero_grad()
-            self.manual_backward(output.loss)
-            self.optimizers().step()
-        return output.loss
+def fit_twice(strategy):
+    model, batch = build("local RoPE")
+    fitting.fit(Planned(model, plan=None), [batch] * 2, strategy)
 
 
-def everything_after_fit(folder, verify, automatic):
+@pytest.mark.parametrize("fault", [None, "the shard's positions", "kept for each token"])
+def test_what_is_no_fault(fault):
+    assert_right(fault)
+
+
+def fit_growing():
+    model, (ids, targets) = build("logic on the length", 1101)
+    fitting.fit(Planned(model, plan=None), [(ids[:, :length], targets[:, :length].clone()) for length in (800, 1101)])
+
+
+def test_it_looks_again_when_sequences_grow():
+    assert all("depends on the sequence's length" in each for each in ranks.errors(2, fit_growing))
+
+
+# Each window is wider than a shard. The longer mask is too large to be built for the check.
+@pytest.mark.parametrize(("length", "window"), [(45, 30), (2501, 2100)])
+@pytest.mark.parametrize("declared", [None, Attention(is_causal=True), Attention(is_causal=True, window=29)])
+def test_a_mask_that_a_block_builds_must_be_declared_as_it_is(declared, length, window):
+    sizes, plan = {"length": length, "window": window}, declared and {"*.extra": declared}
+    message, _ = ranks.errors(2, fit, "a mask", plan, **sizes)
+    assert hinted_plans(message) == [{"model.body.blocks.1.extra": Attention(is_causal=True, window=window)}]
+    if declared is None:
+        assert_right("a mask", hinted_plans(message)[0], **sizes)
+
+
+class Narrowing(Planned):
+    def on_train_batch_end(self, *_):
+        self.model.body.blocks[1].extra.window = 3
+
+
+def fit_narrowing():
+    model, batch = build("a mask", window=30)
+    fitting.fit(Narrowing(model, plan={"*.extra": Attention(is_causal=True, window=30)}), [batch] * 2)
+
+
+def test_a_mask_is_compared_on_every_step():
+    assert all(
+        "is not the declared `Attention(is_causal=True, window=30)`" in each for each in ranks.errors(2, fit_narrowing)
+    )
+
+
+def test_repeats_that_are_not_there():
+    messages = ranks.errors(2, fit, None, {"*.blocks.1": Attention(kv_repeats=2)})
+    assert all("has not repeated each K/V head 2 times" in each for each in messages)
+
+
+def fit_with_a_stranger_attention():
+    from transformers.models.llama import modeling_llama
+
+    stock = modeling_llama.eager_attention_forward
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            modeling_llama,
+            "eager_attention_forward",
+            lambda module, q, *args, **kwargs: stock(module, q.abs(), *args, **kwargs),
+        )
+        fitting.fit_tiny([tiny.collate(tiny.rows([16]))])
+
+
+def test_a_model_whose_own_attention_does_more_than_its_arguments_say():
+    assert all(
+        "'model.model.layers.0.self_attn' differs from the model's own" in each
+        for each in ranks.errors(2, fit_with_a_stranger_attention)
+    )
+
+
+class FixedLength(SmallBlock):
+    def forward(self, x):
+        return super().forward(x.view(-1, 45, WIDTH))
+
+
+def fit_fixed(plan):
     torch.manual_seed(0)
-    module = Stateful()
-    module.automatic_optimization = automatic
-    logger = CSVLogger(folder, version=f"{verify}{automatic}")
-    trainer = fitting.trainer({"verify": verify}, logger=logger, log_every_n_steps=1, max_epochs=2)
-    trainer.fit(module, DataLoader(tiny.rows([40], [9, 31], [33]), shuffle=True, collate_fn=tiny.collate))
-    state = [*module.state_dict().values(), torch.get_rng_state(), module.metric.count]
-    logs = (folder / "lightning_logs" / logger.version / "metrics.csv").read_text()
-    return [x.tolist() for x in state], module.outputs, module.calls, trainer.global_step, logs
+    model = SmallGPT(FixedLength)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("warnings.warn", lambda message, *args, **kwargs: warned.append(str(message)))
+        warned = []
+        return fitting.fit(Planned(model, plan=plan), [build(None)[1]] * 2) | {"warned": warned}
 
 
-@pytest.mark.parametrize("automatic", [True, False])
-def test_a_run_with_the_check_is_bit_identical_to_one_without(tmp_path, automatic):
-    checked, unchecked = (ranks.run(2, everything_after_fit, tmp_path, verify, automatic) for verify in (True, False))
-    assert checked == unchecked
+def test_a_block_that_cannot_run_on_a_shard_is_sharded_at_its_attention_unless_the_plan_names_it():
+    torch.manual_seed(0)
+    expected, results = tiny.train(SmallGPT(FixedLength), [build(None)[1]] * 2, step), ranks.run(2, fit_fixed, None)
+    tiny.assert_trained_alike(results, expected)
+    (warning,) = (each for each in results[0]["warned"] if "call by call" in each)
+    assert "'model.body.blocks.1' cannot run on a part of its tokens" in warning
+    assert all("cannot run on shards" in each for each in ranks.errors(2, fit_fixed, {"*.blocks": Stack()}))
 
 
-class Lengths(fitting.LanguageModel):
+class OnShards(fitting.Base):
+    batch_spec = {0: Field(), 1: Field()}
+
     def training_step(self, batch, batch_idx):
-        self.seen.appendleft((batch.layout.size, batch["input_ids"].shape[1], batch.layout.length))
-        return super().training_step(batch, batch_idx)
+        return self.model(*batch)[1]
 
 
-class Supplies(Lengths):
-    def verify_batch(self, batch):
-        return tiny.collate(tiny.rows([11]))
+def fit_on_shards(strategy):
+    model, batch = build(None)
+    fitting.fit(OnShards(model), [batch], strategy)
 
 
-def lengths_seen(kind, rows):
-    from collections import deque
-
-    module = kind(tiny.model(), seen=deque())
-    fitting.fit(module, [tiny.collate(tiny.rows([length])) for length in rows])
-    return list(reversed(module.seen))
+@pytest.mark.parametrize("strategy", [{}, {"fsdp": True}])
+def test_in_a_step_on_shards_the_whole_model_is_checked(strategy):
+    for message in ranks.errors(2, fit_on_shards, strategy):
+        assert re.search("'model.body.places' .* counts positions itself.* remove `batch_spec`", message), message
 
 
-def test_the_probe_is_short_has_an_added_slot_and_waits_for_a_telling_batch():
-    assert ranks.run(2, lengths_seen, Lengths, [120, 120])[0] == [(1, 25, 25), (2, 13, 25), (2, 60, 120), (2, 60, 120)]
-    assert ranks.run(2, lengths_seen, Lengths, [2, 120])[0][3:] == [(1, 25, 25), (2, 13, 25), (2, 60, 120)]
-    assert ranks.run(2, lengths_seen, Supplies, [120])[0] == [(1, 11, 11), (2, 6, 11), (2, 60, 120)]
-
-
-class Uncuttable(fitting.Base):
+class Observed(SmallBlock):
     def __init__(self):
-        super().__init__(nn.Sequential(nn.Linear(2, WIDTH), Attention(False)))
+        super().__init__(dropout=0.3)
+        self.register_buffer("calls", torch.zeros(()))
+        self.history = []
 
-    def context_parallel_plan(self):
-        return {"model.0": Split()}
+    def forward(self, x):
+        self.calls += 1
+        self.history.append(x.shape[1])
+        return super().forward(x.mul_(1.5))
 
+
+def fit_observed(verify):
+    torch.manual_seed(0)
+    model, hooked = SmallGPT(Observed), []
+    block = model.body.blocks[1]
+    block.qkv.register_forward_hook(lambda module, args, output: hooked.append(output.shape[1]))
+    result = fitting.fit(Planned(model, plan=None), [build(None)[1]] * 2, {"verify": verify})
+    return result, (float(block.calls), block.history, hooked), torch.rand(())
+
+
+def test_it_leaves_nothing_behind():
+    checked, unchecked = (ranks.run(2, fit_observed, verify)[0] for verify in (True, False))
+    tiny.assert_close(checked, unchecked, tolerance=0)
+    assert checked[1] == (2, [23, 23], [23, 23])
+
+
+class Measured(fitting.LanguageModel):
     def training_step(self, batch, batch_idx):
-        return self.token_mean(self.model(batch).square())
+        with LiveBytes() as memory, pytest.MonkeyPatch.context() as patch:
+            patch.setattr("lightning_seqpar.verify.trial._disable_current_modes", torch.no_grad)
+            loss = super().training_step(batch, batch_idx)
+        self.peaks = [*getattr(self, "peaks", []), memory.peak]
+        return loss
 
 
-def warnings_of_an_uncuttable_step():
-    trainer = fitting.trainer()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer.fit(Uncuttable(), fitting.SizedBatches([torch.ones(1, 2000, 2)], trainer))
-    return [str(warning.message) for warning in caught if "first-step" in str(warning.message)]
+def peaks():
+    module = Measured(tiny.model(vocab_size=4000), loss_chunk_size=64)
+    fitting.fit(module, [tiny.collate(tiny.rows(*[[128]] * 16))] * 2)
+    return module.peaks
 
 
-class TakesAnIterator(fitting.Base):
-    def training_step(self, dataloader_iter):
-        return self.model(**self.shard_batch(next(dataloader_iter)[0])).loss
-
-
-def fit_from_an_iterator(batches):
-    recorder = fitting.Recorder()
-    trainer = fitting.trainer(callbacks=[recorder])
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The first-step check.*dataloader_iter")
-        trainer.fit(TakesAnIterator(tiny.model()), fitting.SizedBatches(batches, trainer))
-    return recorder.result
-
-
-def test_it_takes_no_batch_from_a_step_that_fetches_its_own():
-    steps = [tiny.rows([21], seed=seed) for seed in range(2)]
-    results = ranks.run(2, fit_from_an_iterator, [tiny.collate(rows) for rows in steps])
-    tiny.assert_trained_alike(results, tiny.train(tiny.model(), [[rows] for rows in steps]))
-
-
-def test_it_says_why_it_cannot_run():
-    (message,) = ranks.run(2, warnings_of_an_uncuttable_step)[0]
-    assert "2000 tokens" in message and "verify_batch" in message
+def test_it_needs_no_more_memory_than_the_step():
+    assert all(first <= 1.05 * second for first, second in ranks.run(2, peaks))

@@ -257,16 +257,20 @@ def _sharded_output(scope: Scope, documents: Documents, output: Any) -> Any:
         # A balance loss is a product of means over all tokens, which the shards' own losses do not add up to.
         used = [shard for shard in step.inner_shards.values() if shard.documents is documents and shard.attention_calls]
         output.router_logits = map_tensors(output.router_logits, partial(_whole_router_logits, used))
-    if isinstance(hidden, ShardedTensor) or hidden.ndim != 3 or hidden.shape[:2] != documents.shape:
-        return output
-    # So that the head and the loss are sharded and chunked all the same.
-    shard = step.inner_shard(documents, hidden.device, is_row_free=True)
-    hidden = whole_shaped_output(
-        hidden if shard.layout.size == 1 and shard.layout.keeps_shape else local_part(hidden, shard, 1), shard, 0, 1
-    )
+
+    def sharded(x: Tensor) -> Tensor:
+        if isinstance(x, ShardedTensor) or x.ndim != 3 or x.shape[:2] != documents.shape:
+            return x
+        shard = step.inner_shard(documents, x.device, is_row_free=True)
+        is_local = shard.layout.size == 1 and shard.layout.keeps_shape
+        return whole_shaped_output(x if is_local else local_part(x, shard, 1), shard, 0, 1)
+
+    # Also on one device, so that the head and the loss are chunked, and a read of the padding is noticed.
     if isinstance(output, tuple):
-        return hidden, *output[1:]
-    output[next(iter(output))] = hidden
+        return sharded(hidden), *output[1:]
+    output[next(iter(output))] = sharded(hidden)
+    if getattr(output, "hidden_states", None):
+        output.hidden_states = map_tensors(output.hidden_states, sharded)
     return output
 
 
