@@ -51,6 +51,11 @@ DERIVED = (
     "mamba_d_head",
     "time_step_rank",
 )
+# These follow from the number of layers.
+DERIVED += ("per_layer_config", "swiglu_limits", "index_layers", "attention_layers", "activation_sparsity_pattern")
+MAY_BE_NONE = ("sliding_window", "q_lora_rank", "attention_chunk_size", "rotary_dim", "chunk_size", "window_size")
+SIZES |= {"n_shared_experts": 1, "num_experts_per_token": 2, "decoder_vocab_size": VOCABULARY}
+SIZES |= {"attention_types": [[["global", "local"], 2]]}
 TOWER = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": 32, "projection_dim": 32}
 
 
@@ -64,9 +69,11 @@ def shrunk(settings, is_tower=False):
                 small[key] = (list(dict.fromkeys(value)) * 4)[:4]
         elif is_tower and key in TOWER:
             small[key] = TOWER[key]
-        elif key in SIZES and (isinstance(value, int | float) or (value is None and "token_id" in key)):
+        elif key in SIZES and (isinstance(value, int | float | list) or (value is None and key not in MAY_BE_NONE)):
             small[key] = SIZES[key] if value or key != "num_kv_shared_layers" else 0
-        elif type(value) is int and any(part in key for part in ("intermediate", "ffn", "d_inner", "dff", "d_ff")):
+        elif type(value) in (int, list) and any(
+            part in key for part in ("intermediate", "ffn", "d_inner", "dff", "d_ff")
+        ):
             small[key] = 48
         elif isinstance(value, float) and any(part in key for part in ("drop", "jitter")):
             small[key] = 0.0

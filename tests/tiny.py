@@ -93,7 +93,19 @@ def batch_mean(model, micro_batches):
 
 def sample_mean(model, micro_batches):
     means = [loss / count for rows in micro_batches for loss, count in document_losses(model, rows) if count]
-    return sum(means) / len(means)
+    return sum(means) / max(len(means), 1)
+
+
+def accumulated(count, objective=token_mean):
+    """The objective's gradient, with the value that Lightning reports: the micro-batches' own losses over `count`."""
+
+    def with_reported_value(model, micro_batches):
+        loss = objective(model, micro_batches)
+        with torch.no_grad():
+            reported = sum(objective(model, [rows]) for rows in micro_batches) / count
+        return loss - loss.detach() + reported
+
+    return with_reported_value
 
 
 def train(model, steps, objective=token_mean, optimizer=None, clip=None):

@@ -164,7 +164,9 @@ class StackBlock:
         except Unshardable as error:
             if isinstance(error.__cause__, NotImplementedError) and is_text:
                 raise error.__cause__ from None
-            if self.entry is not None or is_text:
+            if is_text:
+                raise NotImplementedError(f"{self.name!r} is not supported on shards: {error}") from error.__cause__
+            if self.entry is not None:
                 message = f"{self.name!r} cannot run on shards: {error}. {subject.way_out}"
                 raise ShardingMismatchError(message) from error.__cause__
             return f"{self.name!r} cannot run on a part of its tokens: {error}."

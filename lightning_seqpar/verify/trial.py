@@ -169,8 +169,7 @@ class Recorder(Region):
         self.trace.calls.append(
             seen._replace(request=replace(request, q=empty, k=empty, v=empty, mask=None, run_locally=None))
         )  # type: ignore[arg-type]
-        values = v if k.shape[2] == q.shape[2] else v.mean(2, keepdim=True)
-        return (values.repeat_interleave(q.shape[1] // v.shape[1], 1) + q.mean(3, keepdim=True)).to(v.dtype)
+        return (q[..., :1] + q.mean(3, keepdim=True) * torch.arange(v.shape[3], device=q.device).cos()).to(v.dtype)
 
     def mix(self, name: str, run: Callable[[], Any], run_on: Callable[[int], Any], tokens: Tensor, dim: int) -> Any:
         self.trace.mixers.append((name, tokens.shape[dim]))

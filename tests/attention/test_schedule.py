@@ -53,7 +53,7 @@ def test_auto_follows_head_counts_and_stays_inside_a_node():
     assert choose_ulysses_size(8, 2, 4, 4, hybrid=True) == 2
 
 
-@given(rows=doc_lengths, size=st.integers(1, 4), kind=st.sampled_from(list(PLANNERS)), seed=st.integers(0, 99))
+@given(strategies.rows, strategies.sizes, strategies.kinds, st.integers(0, 99))
 def test_any_ranges_of_keys_are_computed_once(rows, size, kind, seed):
     layout, random = plan_layout(rows, size, kind=kind), np.random.default_rng(seed)
     shape, index = (layout.rows, layout.length), np.arange(layout.length)

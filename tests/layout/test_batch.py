@@ -7,6 +7,7 @@ import torch
 from transformers import BatchEncoding
 
 from lightning_seqpar import Field
+from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import find_sequences
 from lightning_seqpar.layout.tree import leaves
 from lightning_seqpar.step.shard import Settings, Shard
@@ -32,12 +33,12 @@ def seen_by_the_step(batch, spec="shard"):
     )
 
 
-def shards(batch, spec="auto"):
+def shards(batch, spec="shard"):
     return [values for values, _, _ in ranks.run(2, seen_by_the_step, batch, spec)]
 
 
 def documents(**batch):
-    (sequences,) = find_sequences({"input_ids": IDS, **batch}, "auto")
+    (sequences,) = find_sequences({"input_ids": IDS, **batch}, "shard")
     return sequences.documents.numbers.tolist()
 
 
@@ -85,7 +86,7 @@ def test_side_fields_follow_the_spec_and_not_their_width():
     assert (first["weights"], second["weights"]) == ([[2, 0, 0], [7, 0, 0]], [[3, 4, 5], [8, 9, 10]])
     assert first["feature"] == values.tolist() and first["advantages"] == [1, 6]
     with pytest.raises(ValueError, match=r"'weights'.*Field\(\)"):
-        find_sequences(batch, "auto")
+        find_sequences(batch, "shard")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -171,5 +172,7 @@ def test_strings_pass_through():
 )
 def test_bad_batches_are_named(batch, message):
     with pytest.raises(ValueError, match=message):
-        (sequences,) = find_sequences({"input_ids": IDS, **batch}, "auto")
-        Shard(sequences.documents, Settings(), None, IDS.device, sequences).take_fields(adds_targets=True)
+        (sequences,) = find_sequences({"input_ids": IDS, **batch}, "shard")
+        Shard(sequences.documents, Settings(), Mesh(), IDS.device, sequences.host, sequences).take_fields(
+            adds_targets=True
+        )

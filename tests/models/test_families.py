@@ -189,13 +189,8 @@ def llava():
     return model
 
 
-class VisionLanguage(fitting.LanguageModel):
-    def verify_batch(self, batch):
-        return batch
-
-
 def fit_llava(batch):
-    return fitting.fit(VisionLanguage(llava()), [batch], {"layout": "zigzag"})
+    return fitting.fit(fitting.LanguageModel(llava()), [batch], {"layout": "zigzag"})
 
 
 def test_an_image_across_a_shard_edge():
@@ -205,6 +200,8 @@ def test_an_image_across_a_shard_edge():
 
 
 class WithArguments(fitting.Base):
+    batch_spec = "shard"
+
     def training_step(self, batch, batch_idx):
         return self.model(**batch | self.arguments(batch)).loss
 
@@ -214,8 +211,6 @@ def fit_with(arguments):
         "output_attentions": lambda batch: {"output_attentions": True},
         "position_bias": lambda batch: {"position_bias": torch.zeros(1)},
         "logits_to_keep": lambda batch: {"logits_to_keep": 1},
-        "attention_mask": lambda batch: {"attention_mask": torch.zeros_like(batch["input_ids"])},
-        "attn_mask": lambda batch: {"attention_mask": torch.zeros(1, 1, 8, 8)},
         "cu_seq_lens_q": lambda batch: {"cu_seq_lens_q": torch.tensor([0, 4, 8])},
         "slice a shard": lambda batch: {"input_ids": batch["input_ids"][:, :-1]},
     }
@@ -229,8 +224,6 @@ def fit_with(arguments):
         "output_attentions",
         "position_bias",
         "logits_to_keep",
-        "attention_mask",
-        "attn_mask",
         "cu_seq_lens_q",
         "slice a shard",
     ],
@@ -239,17 +232,26 @@ def test_arguments_that_cannot_work_are_refused_by_name(name):
     assert all(name in message for message in ranks.errors(2, fit_with, name))
 
 
-@pytest.mark.parametrize(
-    ("model", "message"),
-    [
-        ({"family": "bloom"}, "BloomForCausalLM computes attention itself"),
-        (
-            {"family": "llama4_text", **CAUSAL["llama4_text"], "attn_temperature_tuning": True},
-            "attn_temperature_tuning",
-        ),
-    ],
-)
-def test_models_that_cannot_work_are_refused_by_name(model, message):
-    assert all(
-        message in each for each in ranks.errors(2, fitting.fit_tiny, [tiny.collate(tiny.rows([16]))], model=model)
-    )
+def test_a_model_with_attention_of_its_own_is_refused_by_name():
+    messages = ranks.errors(2, fitting.fit_tiny, [tiny.collate(tiny.rows([16]))], model={"family": "bloom"})
+    assert all("BloomForCausalLM computes attention itself" in each for each in messages), messages
+
+
+def described_in_the_step(model, batch):
+    """Padding and packing that the batch does not have, a slice of its rows, and the last logits alone."""
+    ids = batch["input_ids"][:, :-1]
+    mask = (torch.arange(30, device=ids.device) < torch.tensor([[30], [12]], device=ids.device)).long()
+    padded = model(ids, attention_mask=mask, labels=ids.masked_fill(mask == 0, -100)).loss
+    positions = torch.arange(30, device=ids.device)[None] % 11
+    return padded + model(ids, position_ids=positions, use_cache=False, logits_to_keep=12).logits.logsumexp(-1).mean()
+
+
+class Describes(fitting.Base):
+    def training_step(self, batch, batch_idx):
+        return described_in_the_step(self.model, batch)
+
+
+def test_arguments_that_are_made_in_the_step():
+    batches = [tiny.collate(tiny.rows([31], [31]))]
+    expected = tiny.train(tiny.model(), batches, described_in_the_step)
+    tiny.assert_trained_alike(ranks.run(2, fitting.fit_tiny, batches, module=Describes), expected)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_seqpar import Attention, Field, Gather, Split, Whole, current_shard, scaled_dot_product_attention
+from lightning_seqpar import Attention, Field, Gather, Split, Stack, Whole, current_shard, scaled_dot_product_attention
 from tests import fitting, ranks, tiny
 
 WIDTH = 16
@@ -20,7 +20,7 @@ PAIR = random(2, 105, WIDTH), random(2, 105, WIDTH, seed=1)
 
 
 class Regression(fitting.Base):
-    plan = None
+    plan, batch_spec = None, "shard"
 
     def context_parallel_plan(self):
         return self.plan
@@ -63,11 +63,13 @@ class Encoder(nn.Module):
 
 @pytest.mark.parametrize("attention", ["ring", "ulysses"])
 @pytest.mark.parametrize("mask", [None, "stated"])
-def test_transformer_encoder_on_float_tuples(mask, attention):
-    check(Encoder, mask, strategy={"attention": attention})
+@pytest.mark.parametrize("batch_spec", ["auto", "shard"])
+def test_transformer_encoder_on_float_tuples(mask, attention, batch_spec):
+    check(Encoder, mask, strategy={"attention": attention}, batch_spec=batch_spec)
 
 
-def test_causality_that_torch_would_guess_must_be_declared():
+def test_causality_that_torch_would_guess_must_be_declared_on_shards():
+    check(Encoder, "guessed", batch_spec="auto")
     assert all("context_parallel_plan()" in each for each in ranks.errors(2, fit, Encoder, ["guessed"], [PAIR]))
     check(Encoder, "guessed", plan={"*.self_attn": Attention(is_causal=True)})
 
@@ -88,12 +90,17 @@ class Windowed(nn.Module):
 
 def test_a_mask_for_the_local_length_is_refused_unless_declared():
     # The window is wider than a shard, so the local mask looks merely causal.
-    assert all("built for this rank's tokens only" in each for each in ranks.errors(4, fit, Windowed, [40], [PAIR]))
+    assert all("Attention(is_causal=True, window=40)" in each for each in ranks.errors(4, fit, Windowed, [40], [PAIR]))
     check(Windowed, 40, plan={"model": Attention(is_causal=True, window=40, kv_repeats=2)})
 
 
-def test_a_wrongly_declared_mask_is_caught():
-    messages = ranks.errors(2, fit, Windowed, [5], [PAIR], {"model": Attention(is_causal=True)})
+def test_without_a_stack_each_attention_call_is_sharded():
+    check(Windowed, 40, batch_spec="auto")
+
+
+@pytest.mark.parametrize("batch_spec", ["auto", "shard"])
+def test_a_wrongly_declared_mask_is_caught(batch_spec):
+    messages = ranks.errors(2, fit, Windowed, [5], [PAIR], {"model": Attention(is_causal=True)}, batch_spec=batch_spec)
     assert all("ShardingMismatchError" in each for each in messages)
 
 
@@ -113,6 +120,46 @@ class Conditioned(nn.Module):
 @pytest.mark.parametrize("context_length", [6, 27])
 def test_cross_attention_stays_local_even_when_the_context_is_as_long_as_a_shard(context_length, plan):
     check(Conditioned, batches=[(*PAIR, random(2, context_length, WIDTH))], plan=plan)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.TransformerDecoderLayer(WIDTH, 4, 32, 0.0, batch_first=True) for _ in range(2))
+
+    def forward(self, x, context, padding=None):
+        for layer in self.layers:
+            x = layer(3 * x, context, tgt_key_padding_mask=padding)
+        return x
+
+
+@pytest.mark.parametrize("context_length", [27, 105])
+def test_a_blocks_context_may_be_as_long_as_a_shard_or_the_sequence(context_length):
+    check(Decoder, batches=[(*PAIR, random(2, context_length, WIDTH, seed=3))], batch_spec="auto")
+
+
+def conditioned_loss(model, batch):
+    real = batch["attention_mask"]
+    return model(batch["inputs_embeds"], batch["context"], ~real)[real].sin().mean()
+
+
+class WithContext(Regression):
+    batch_spec = "auto"
+
+    def training_step(self, batch, batch_idx):
+        return conditioned_loss(self.model, batch)
+
+
+def test_with_padding_such_a_context_has_two_readings_and_the_plan_must_choose():
+    batch = {
+        "inputs_embeds": PAIR[0],
+        "context": PAIR[1],
+        "attention_mask": torch.arange(105) < torch.tensor([[105], [40]]),
+    }
+    messages = ranks.errors(2, fit, Decoder, [], [batch], module=WithContext)
+    assert all("`Stack(arguments={'memory': 1})`" in each for each in messages), messages
+    plan = {"model.layers": Stack(arguments={"memory": None})}
+    check(Decoder, batches=[batch], objective=conditioned_loss, module=WithContext, plan=plan)
 
 
 class Mixer(nn.Module):
@@ -188,13 +235,14 @@ class Pooled(Regression):
 
 
 @pytest.mark.parametrize("plan", [None, {"model.embed": Split()}, {"model.embed": Split(at="input")}])
-def test_rope_rows_and_a_pooled_head_after_a_gather(plan):
+@pytest.mark.parametrize("batch_spec", ["auto", "shard"])
+def test_rope_rows_and_a_pooled_head_after_a_gather(plan, batch_spec):
     def objective(model, batch):
         x = model.embed(batch[0]) * model.table
         whole = ((x @ x.mT) / WIDTH**0.5).softmax(-1) @ x
         return model.head(whole[:, 0] + whole[:, -1] + whole.mean(1)).square().mean()
 
-    check(Rotary, objective=objective, module=Pooled, plan=plan)
+    check(Rotary, objective=objective, module=Pooled, plan=plan, batch_spec=batch_spec)
 
 
 def test_outside_a_step_it_is_torchs_function():

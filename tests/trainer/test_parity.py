@@ -84,7 +84,8 @@ def test_every_split_of_four_ranks_gives_one_gradient(strategy):
     rows = tiny.rows([(32, 3)], [(32, 31)], [(32, 9)], [(32, 17)])
     each = strategy["context_parallel_size"] if strategy != "ddp" else 1
     batches = [tiny.collate(rows[start : start + each]) for start in range(0, 4, each)]
-    tiny.assert_trained_alike(ranks.run(4, fitting.fit_tiny, batches, strategy), tiny.train(tiny.model(), [[rows]]))
+    expected = accumulated([[rows[start : start + each] for start in range(0, 4, each)]], 4 // each)
+    tiny.assert_trained_alike(ranks.run(4, fitting.fit_tiny, batches, strategy), expected)
 
 
 MICRO_BATCHES = [
@@ -94,6 +95,10 @@ MICRO_BATCHES = [
     )
 ]
 OBJECTIVES = {"token": tiny.token_mean, "batch": tiny.batch_mean, "sample": tiny.sample_mean}
+
+
+def accumulated(steps, count, reduction="token"):
+    return tiny.train(tiny.model(), steps, tiny.accumulated(count, OBJECTIVES[reduction]))
 
 
 @pytest.mark.parametrize("reduction", OBJECTIVES)
@@ -119,14 +124,14 @@ def test_accumulation_with_uneven_counts_and_a_short_last_window(world, strategy
         max_epochs=2,
     )
     steps = [MICRO_BATCHES[:4], MICRO_BATCHES[4:]] * 2
-    tiny.assert_trained_alike(results, tiny.train(tiny.model(), steps, OBJECTIVES[reduction]))
+    tiny.assert_trained_alike(results, accumulated(steps, 4, reduction))
 
 
 @pytest.mark.parametrize("sized", [True, False])
 def test_reading_ahead_stops_at_the_batch_limit(sized):
     batches = [tiny.collate(rows) for rows in MICRO_BATCHES]
     results = ranks.run(2, fitting.fit_tiny, batches, accumulate_grad_batches=3, limit_train_batches=4, sized=sized)
-    tiny.assert_trained_alike(results, tiny.train(tiny.model(), [MICRO_BATCHES[:3], MICRO_BATCHES[3:4]]))
+    tiny.assert_trained_alike(results, accumulated([MICRO_BATCHES[:3], MICRO_BATCHES[3:4]], 3))
 
 
 class LateLabels(fitting.Base):
@@ -148,7 +153,7 @@ def test_labels_made_in_the_step():
     results = ranks.run(2, fitting.fit_tiny, batches, module=LateLabels)
     tiny.assert_trained_alike(results, tiny.train(tiny.model(), [[rows] for rows in odd]))
     results = ranks.run(2, fitting.fit_tiny, batches, module=CountedLateLabels, accumulate_grad_batches=2)
-    tiny.assert_trained_alike(results, tiny.train(tiny.model(), [odd]))
+    tiny.assert_trained_alike(results, accumulated([odd], 2))
     for message in ranks.errors(2, fitting.fit_tiny, batches, module=LateLabels, accumulate_grad_batches=2):
         assert "count_targets" in message and '"batch"' in message
 

@@ -57,7 +57,8 @@ def test_the_strategies_settings():
 
 def test_the_trainers_settings():
     assert private.was_given_an_accelerator_instance(trainer(accelerator=CPUAccelerator()))
-    assert not private.was_given_an_accelerator_instance(own := trainer())
+    own = trainer()
+    assert not private.was_given_an_accelerator_instance(own)
     assert private.injects_samplers(own) and not private.injects_samplers(trainer(use_distributed_sampler=False))
     private.stop_injecting_samplers(own, Swaps())
     assert not private.injects_samplers(own)
@@ -135,7 +136,7 @@ def test_no_other_file_uses_one():
     source = "".join(
         file.read_text() for part in ("pytorch", "fabric") for file in (Path(L.__file__).parent / part).rglob("*.py")
     )
-    defined = {name for name in re.findall(r"(?:self\.|def |class )(_[A-Za-z]\w*)", source)}
+    defined = set(re.findall(r"(?:self\.|def |class )(_[A-Za-z]\w*)", source))
     # These are torch's.
     defined -= {"_parameters", "_buffers", "_modules", "_version", "_replace", "_flatten"}
     package = Path(private.__file__).parents[1]

@@ -17,6 +17,8 @@ BATCHES = [tiny.collate(tiny.rows([9, 23], seed=seed)) for seed in range(2)]
 
 
 class Draws(fitting.LanguageModel):
+    batch_spec = "shard"
+
     def training_step(self, batch, batch_idx):
         ones = torch.ones(256, device=self.device)
         with self.shard_rng():

@@ -26,6 +26,7 @@ from lightning_seqpar.models.transformers.causal_loss import causal_loss
 from lightning_seqpar.models.transformers.inputs import CACHES, find_shard, local_result, refuse_a_shard, whole_inputs
 from lightning_seqpar.step.boundary import local_part, meet, whole_shaped_output
 from lightning_seqpar.step.losses import loss_over
+from lightning_seqpar.step.running import ShardingMismatchError
 from lightning_seqpar.step.scope import WHOLE, Override, Scope, active_scope, entered, run_with
 from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Shard, WholeRows
@@ -185,17 +186,22 @@ class TextModel:
                 swaps.set(
                     self.model, "_loss_function", partial(causal_loss, inner, described.get("attention_mask"), shifted)
                 )
-            output = forward(**inputs)
-        if (step.mesh.context is not None or documents.is_packed) and calls == sum(
-            shard.attention_calls for shard in step.local_shards
-        ):
-            raise NotImplementedError(self._refusal())
+            try:
+                output = forward(**inputs)
+            except (ShardingMismatchError, NotImplementedError) as error:
+                # Such a model is sharded if it calls torch's attention. If not, that is the cause of any finding.
+                if self.configs or calls != sum(shard.attention_calls for shard in step.local_shards):
+                    raise
+                raise self._refusal() from error
+        is_needed = step.mesh.context is not None or documents.is_packed
+        if is_needed and calls == sum(shard.attention_calls for shard in step.local_shards):
+            raise self._refusal()
         if kept:
             output.logits = output.logits[:, -kept:]
         return output
 
-    def _refusal(self) -> str:
-        return (
+    def _refusal(self) -> NotImplementedError:
+        return NotImplementedError(
             f"{self.name} computes attention itself, not through transformers' attention interface, so it can be "
             "neither sharded nor packed. Use a model that supports `attn_implementation`."
         )
