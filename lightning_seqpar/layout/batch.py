@@ -99,10 +99,8 @@ def read_documents(shape: tuple[int, int], fields: Mapping[str, Any], host: Host
     offsets = [torch.as_tensor(fields[name]) for name in CUMULATIVE_LENGTHS if name in fields]
     if any(not torch.equal(other.flatten(), offsets[0].flatten()) for other in offsets[1:]):
         raise ValueError("The batch's cumulative lengths differ between queries and keys, which is not supported.")
-    positions = fields.get("position_ids")
-    return Documents.read(
-        shape, mask, positions[None] if getattr(positions, "ndim", 0) == 1 else positions, *offsets[:1]
-    )
+    positions = torch.atleast_2d(fields["position_ids"]) if "position_ids" in fields else None
+    return Documents.read(shape, mask, positions, *offsets[:1])
 
 
 def find_sequences(batch: Any, spec: BatchSpec, host: HostCopies | None = None) -> list[Sequences]:

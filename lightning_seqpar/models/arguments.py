@@ -54,7 +54,7 @@ def _cuts(x: Tensor, length: int, cuts_integers: bool) -> tuple[Cut | None, ...]
     # A table may be longer than the sequence, or cover further tokens. In a mask the keys come last.
     has_features = (x.is_floating_point() or x.is_complex()) and x.ndim > 1 and x.shape[1:-1] != (1, 1)
     dims = [dim for dim, size in enumerate(x.shape[: x.ndim - has_features]) if size > length]
-    longer = [Cut(dim, rest) for dim in dims for rest in ("after", "before")]  # type: ignore[arg-type]
+    longer = [Cut(dim, rest) for dim in dims for rest in ("after", "before")]
     is_square = x.shape[-2:] == (length, length)
     is_integer = not x.is_floating_point() and not x.is_complex() and x.dtype != torch.bool
     if is_square or (is_integer and not cuts_integers):

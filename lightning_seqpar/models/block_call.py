@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from lightning_seqpar.layout.tree import Path, leaves, rebuild, write_leaf
+from lightning_seqpar.models.around import Around
 from lightning_seqpar.models.names import unwrapped
 from lightning_seqpar.step.boundary import local_part, meet, row_dim_of, whole_shaped_output
 from lightning_seqpar.step.placement import Placement
@@ -60,13 +61,12 @@ def run_on_shard(
     scope: Scope,
     name: str,
     module: nn.Module,
-    forward: Callable,
     call: tuple,
     reading: Reading,
     shard: Shard,
     path: Path,
     row_dim: int,
-) -> Any:
+) -> Around:
     found, length = dict(leaves(call)), shard.layout.local_length
     split: SequenceSplit | None = getattr(unwrapped(module), "sequence_split", None)
     hidden: Any = found[path]
@@ -84,17 +84,17 @@ def run_on_shard(
     inner = replace(scope, shard=shard, region=Region(shard, reading.roles, reading.shared_noise), loss=None)
     if split is not None:
         inner = replace(inner, is_tensor_split=split.takes_split, tensor_length=length)
-    args, kwargs = local_call = rebuild(call, local)
+    local_call = rebuild(call, local)
     kept = _kept(module, reading)
     with entered(inner):
-        output = forward(*args, **kwargs)
+        output = yield local_call
 
     originals = {id(x): found[each] for each, x in local.items()}
 
     def whole(x: Tensor, axis: Axis) -> Tensor:
         return _whole_shaped(x, axis, shard, row_dim, reading.form.is_sequence_major, originals.get(id(x)))
 
-    changes = {}
+    changes: dict[Path, Tensor] = {}
     if split is not None and split.gives_split:
         at, part = first_float(output)
         join = split.join

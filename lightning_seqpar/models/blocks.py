@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 from torchmetrics import Metric, MetricCollection
@@ -13,6 +12,7 @@ from torchmetrics import Metric, MetricCollection
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.tree import Path, leaves, map_tensors
 from lightning_seqpar.models.arguments import argument_name, choices_for, signature
+from lightning_seqpar.models.around import Around, call_inside
 from lightning_seqpar.models.block_call import SequenceSplit, run_on_shard
 from lightning_seqpar.models.names import CONTAINERS, plain_name, unwrapped
 from lightning_seqpar.models.plan import PlanEntry, Stack, Whole
@@ -58,7 +58,7 @@ def install_blocks(
 ) -> list[nn.Module]:
     blocks = [StackBlock(*found, plan, swaps) for found in possible_blocks(parent, plan, name)]
     for block in blocks:
-        swaps.wrap(block.module, block.run)
+        swaps.wrap(block.module, call_inside, block.around_call)
     return [block.module for block in blocks]
 
 
@@ -83,13 +83,12 @@ class StackBlock:
         self._readings: dict[tuple, Reading | str] = {}
         self._inner_blocks: list[nn.Module] | None = None
 
-    @torch.compiler.disable
-    def run(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def around_call(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Around:
         scope = active_scope()
         if scope is None or not scope.may_start_sharding:
-            return forward(*args, **kwargs)
+            return (yield args, kwargs)
         if scope.step.mesh.context is None and not (scope.text is not None and scope.step.settings.remove_padding):
-            return forward(*args, **kwargs)
+            return (yield args, kwargs)
         call = args, kwargs
         found = dict(leaves(call))
         first = next((path for path, x in found.items() if isinstance(x, Tensor)), ())
@@ -99,9 +98,11 @@ class StackBlock:
             reading = self._reading(scope, forward, call, found, path, guess)
             if isinstance(reading, Reading):
                 shard = self._shard(scope, found, path, guess, reading)
-                return run_on_shard(scope, self.name, self.module, forward, call, reading, shard, path, guess.row_dim)
+                return (
+                    yield from run_on_shard(scope, self.name, self.module, call, reading, shard, path, guess.row_dim)
+                )
             obstacles.append(reading)
-        return self._run_whole(scope, forward, call, found.get(path), next(filter(None, obstacles), ""))
+        return (yield self._whole_call(scope, call, found.get(path), next(filter(None, obstacles), "")))
 
     def _guesses(self, scope: Scope, hidden: Any) -> list[_Guess]:
         if not isinstance(hidden, Tensor) or not hidden.is_floating_point() or hidden.ndim < 3 or hidden.is_nested:
@@ -132,14 +133,15 @@ class StackBlock:
         self, scope: Scope, forward: Callable, call: tuple, found: dict[Path, Any], path: Path, guess: _Guess
     ) -> Reading | str:
         (rows, length), step = guess.documents.shape, scope.step
-        key = guess.dim, rows == 1, guess.documents.is_plain, self.module.training, scope.text is None, scope.declared
-        reading = self._readings.get(key := (repr(key), signature(found, length)))
+        setting = guess.dim, rows == 1, guess.documents.is_plain, self.module.training, scope.text is None
+        reading = self._readings.get(key := (setting, repr(scope.declared), signature(found, length)))
         if isinstance(reading, str) or (reading and (reading.is_checked_for(length) or not step.settings.verify)):
             return reading
         split: SequenceSplit | None = getattr(unwrapped(self.module), "sequence_split", None)
         whole = Shard(guess.documents, Settings(), step.mesh.without_context(), found[path].device, step.host)
         stack = self.name if self.entry and unwrapped(self.module) in self.plan else self.name.rpartition(".")[0]
-        way_out = f"To shard only its attention calls, add `{{{stack!r}: Stack(at='attention')}}` to `context_parallel_plan()`."
+        entry = f"{{{stack!r}: Stack(at='attention')}}"
+        way_out = f"To shard only its attention calls, add `{entry}` to `context_parallel_plan()`."
         run = forward if split is None else partial(split.run_on_joined, forward)
         subject = Subject(self.name, self.module, run, call, scope, whole, way_out)
         reading = reading or self._settle(subject, found, path, guess)
@@ -150,13 +152,13 @@ class StackBlock:
         return reading
 
     def _settle(self, subject: Subject, found: dict[Path, Any], path: Path, guess: _Guess) -> Reading | str:
-        is_text, fixed = subject.scope.text is not None, {path: Cut(guess.dim)}
-        for each, x in found.items() if self.entry is not None else ():
-            if isinstance(x, Tensor) and (name := argument_name(self.module, each)) in self.entry.arguments:  # type: ignore[union-attr]
-                dim = self.entry.arguments[name]  # type: ignore[union-attr]
-                fixed[each] = (
-                    None if dim is None else Cut(dim % x.ndim, "after" if x.shape[dim] > subject.length else None)
-                )  # type: ignore[assignment]
+        is_text, declared = subject.scope.text is not None, {} if self.entry is None else self.entry.arguments
+        fixed: dict[Path, Cut | None] = {path: Cut(guess.dim)}
+        for each, x in found.items():
+            if declared and isinstance(x, Tensor) and (name := argument_name(self.module, each)) in declared:
+                dim = declared[name]
+                is_longer = dim is not None and x.shape[dim] > subject.length
+                fixed[each] = None if dim is None else Cut(dim % x.ndim, "after" if is_longer else None)
         choices = choices_for(found, subject.length, fixed, cuts_integers=not is_text)
         forms = [Form(guess.dim < guess.row_dim, is_extra_first) for is_extra_first in (True, False)]
         try:
@@ -233,7 +235,7 @@ class StackBlock:
             guess.documents, found[path].device, is_row_free=scope.text is not None and has_rows
         )
 
-    def _run_whole(self, scope: Scope, forward: Callable, call: tuple, hidden: Any, obstacle: str) -> Any:
+    def _whole_call(self, scope: Scope, call: tuple, hidden: Any, obstacle: str) -> tuple:
         if isinstance(hidden, ShardedTensor) and hidden.parts.join is not None:
             raise ShardingMismatchError(
                 f"With `tensor_sequence_parallel=True`, all blocks must run on shards. {obstacle}"
@@ -241,5 +243,4 @@ class StackBlock:
         scope.step.obstacles += [obstacle] * bool(obstacle)
         if self._inner_blocks is None:
             self._inner_blocks = install_blocks(self.module, self.plan, self.swaps, self.name)
-        args, kwargs = map_tensors(call, gather) if obstacle and not self._inner_blocks else call
-        return forward(*args, **kwargs)
+        return map_tensors(call, gather) if obstacle and not self._inner_blocks else call

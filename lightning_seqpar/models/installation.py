@@ -13,6 +13,7 @@ from lightning_seqpar.attention.functional import kernels_used
 from lightning_seqpar.distributed.collectives import group_rank
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.host import HostCopies
+from lightning_seqpar.models.around import call_inside
 from lightning_seqpar.models.blocks import install_blocks
 from lightning_seqpar.models.gathered import run_gathered
 from lightning_seqpar.models.heads import HeadSettings, install_heads
@@ -96,7 +97,11 @@ class Installation:
         install_heads(_outside(root, set(blocks)), heads, swaps)
         names = {module: plain_name(name) for name, module in root.named_modules()}
         for model in self._models:
-            swaps.wrap(model, StepModel(names[model], model, not text_modules.isdisjoint(model.modules())).run)
+            swaps.wrap(
+                model,
+                call_inside,
+                StepModel(names[model], model, not text_modules.isdisjoint(model.modules())).around_call,
+            )
         # Where a model itself starts or ends sharding, that holds for what the step calls next.
         for name, module, entry in entries:
             if isinstance(entry, Whole):
@@ -148,24 +153,17 @@ class Installation:
         if self._warned or self.mesh.context is None or step.ran_unsharded or not step.is_grad_enabled:
             return
         is_wanted = any(isinstance(entry, Stack) and entry.at == "attention" for entry in self.plan.values())
-        reason = "".join(f" {obstacle}" for obstacle in step.obstacles[:1])
         if step.ran_model and not any(shard.attention_calls for shard in step.local_shards):
-            message = (
-                "No attention was sharded in this step, so more devices add neither length nor speed."
-                f"{reason or ' Attention is found where a model calls `torch.nn.functional.scaled_dot_product_attention`.'}"
-            )
-        elif not is_wanted and step.attended_whole >= max(
-            (shard.global_length for shard in step.local_shards), default=1
-        ):
-            message = (
-                "Some attention is sharded call by call, so every rank holds the activations around it whole."
-                f"{reason or ' Keep the blocks in an `nn.ModuleList`, or name them with `Stack()` in `context_parallel_plan()`.'}"
-            )
+            message = "No attention was sharded in this step, so more devices add neither length nor speed. "
+            hint = "Attention is found where a model calls `torch.nn.functional.scaled_dot_product_attention`."
+        elif not is_wanted and step.attended_whole >= max((x.global_length for x in step.local_shards), default=1):
+            message = "Some attention is sharded call by call, so every rank holds the activations around it whole. "
+            hint = "Keep the blocks in an `nn.ModuleList`, or name them with `Stack()` in `context_parallel_plan()`."
         else:
             return
         self._warned = True
         if not self.mesh.data_rank and not group_rank(self.mesh.peers):
-            warnings.warn(message, stacklevel=2)
+            warnings.warn(message + next(iter(step.obstacles), hint), stacklevel=2)
 
     def describe(self, step: Step) -> str:
         """The start-up line. Only a step that has run shows which kernels do."""
@@ -179,7 +177,8 @@ class Installation:
         kernels = {name for shard in step.local_shards for name in kernels_used(shard.layout)}
         return (
             f"seqpar: data {mesh.data_size} x context {size} x tensor {mesh.tensor_size} | attention {attention} | "
-            f"layout {settings.layout_kind} | kernel {'/'.join(sorted(kernels)) or 'torch'} | swapped {', '.join(self.swapped)}"
+            f"layout {settings.layout_kind} | kernel {'/'.join(sorted(kernels)) or 'torch'} | "
+            f"swapped {', '.join(self.swapped)}"
         )
 
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from lightning_seqpar.layout.tree import leaves, map_tensors
 from lightning_seqpar.models.arguments import choices_for, signature
+from lightning_seqpar.models.around import Around
 from lightning_seqpar.step.region import Region
 from lightning_seqpar.step.running import ShardingMismatchError
 from lightning_seqpar.step.scope import WHOLE, Scope, active_scope, entered
@@ -30,12 +30,11 @@ class StepModel:
     holds_text_model: bool
     readings: dict[tuple, Reading] = field(default_factory=dict)
 
-    @torch.compiler.disable(recursive=False)
-    def run(self, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def around_call(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Around:
         scope, args, kwargs = self._prepare(forward, args, kwargs)
-        return _run_in(scope, forward, args, kwargs)
+        with entered(scope):
+            return (yield args, kwargs)
 
-    @torch.compiler.disable
     def _prepare(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[Scope | None, tuple, dict]:
         scope = active_scope()
         if scope is None or scope.is_whole or scope.region is not None:
@@ -84,16 +83,10 @@ class StepModel:
                 if not verify:
                     return None
                 raise ShardingMismatchError(
-                    f"The check of {self.name!r} cannot run: {error}. If its inputs are not shards, give it a `Whole()` "
-                    f"in `context_parallel_plan()`. {_WAY_OUT}"
+                    f"The check of {self.name!r} cannot run: {error}. If its inputs are not shards, give it a "
+                    f"`Whole()` in `context_parallel_plan()`. {_WAY_OUT}"
                 ) from error.__cause__
         reading = self.readings[key]
         if verify and not reading.is_checked_for(shard.global_length):
             require_token_wise(subject, reading, length)
         return reading
-
-
-@torch.compiler.disable
-def _run_in(scope: Scope | None, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Any:
-    with entered(scope):
-        return forward(*args, **kwargs)

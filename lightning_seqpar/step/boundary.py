@@ -17,7 +17,9 @@ def meet(shard: Shard, what: str) -> None:
     """Call where sharding starts. Ranks that do not all come, or come with other documents, would wait forever."""
     if shard.mesh.rendezvous is not None and not in_backward():
         documents = shard.documents
-        checksum = shard.layout.derived("checksum", lambda: zlib.crc32(np.packbits([documents.real, documents.begins])))
+        checksum = shard.layout.derived(
+            "checksum", lambda: zlib.crc32(np.packbits([documents.real, documents.begins]).data)
+        )
         shard.mesh.rendezvous.meet(f"{what} on {documents.shape[0]} x {documents.shape[1]} tokens ({checksum:x})")
 
 

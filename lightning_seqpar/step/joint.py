@@ -23,7 +23,7 @@ class _Joint(NamedTuple):
     shard: Shard
     # For each of this rank's slots in it, the token of q, k and v to take. Added slots come last.
     sources: Tensor
-    count: int
+    real: int
 
 
 def _plan(shard: Shard, extra: int, is_before: bool) -> _Joint:
@@ -57,5 +57,5 @@ def attend_jointly(shard: Shard, request: Request, role: Role, attend: Callable[
     shard.attention_calls, shard.pairs = shard.attention_calls + 1, shard.pairs + joint.shard.pairs - before
     kernels_used(shard.layout).update(kernels_used(joint.shard.layout))
     result = out.new_zeros(*out.shape[:2], local + extra, out.shape[3])
-    result = result.index_copy(2, joint.sources[: joint.count], out[:, :, : joint.count])
+    result = result.index_copy(2, joint.sources[: joint.real], out[:, :, : joint.real])
     return on_parts(result, 2, lambda x: x, lambda x: all_reduce(x, shard.group))

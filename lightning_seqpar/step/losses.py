@@ -50,7 +50,7 @@ def next_token_targets(
 
 
 def loss_over(settings: LossSettings, shard: Shard | None, documents: Documents | None = None) -> ModelLoss:
-    documents = documents or (shard and shard.documents)
+    documents = shard.documents if documents is None and shard is not None else documents
     sequences = shard and shard.sequences
     samples = documents.numbers if documents and settings.reduction == "sample" else None
     return ModelLoss(settings, samples, sequences and (sequences.parent, sequences.prefix))
@@ -65,9 +65,9 @@ def token_mean(values: Tensor, mask: Tensor | None, shard: Shard | None, setting
     """See ``ChunkedLossMixin.token_mean``."""
     if shard is not None:
         shape = shard.layout.local_shape
-        values, mask = (
-            x.view(shape) if x is not None and x.shape == (shape[0] * shape[1],) else x for x in (values, mask)
-        )  # type: ignore[assignment]
+        flat = (shape[0] * shape[1],)
+        values = values.view(shape) if values.shape == flat else values
+        mask = mask.view(shape) if mask is not None and mask.shape == flat else mask
         if values.shape[:2] != shape or (mask is not None and mask.shape != shape):
             if shard.is_local or (mask is None and not shard.documents.is_plain):
                 raise ValueError(

@@ -106,7 +106,7 @@ def with_deferred(x: ShardedTensor, deferred: Deferred) -> ShardedTensor:
     return from_parts(replace(x.parts, deferred=deferred, features=deferred.features), stored_rows(x))
 
 
-def linear_head(x: ShardedTensor, weight: Tensor, bias: Tensor | None) -> Deferred:
+def linear_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Deferred:
     kind, dtype = autocast_state(x.device)
     weights = versioned([each for each in (weight, bias) if each is not None])
     compute = partial(F.linear, weight=weight, bias=bias)
@@ -132,7 +132,7 @@ def _on_last_dims(name: str, function: Callable, args: tuple, kwargs: dict[str, 
         return NotImplemented
     # FSDP frees a weight after its module's forward. The heads that it manages are deferred by their module.
     if "norm" not in name and not kwargs and not x.parts.placement.mesh.frees_weights and rest[0].ndim == 2:
-        weight, bias = (*rest, None)[:2] if name == "linear" else (rest[0].T, None)
+        weight, bias = rest[0] if name == "linear" else rest[0].T, rest[1] if len(rest) > 1 else None
         if (deferred := defer(x, linear_head(x, weight, bias))) is not None:
             return deferred
     return on_rows(x, lambda rows: function(rows, *rest, **kwargs))

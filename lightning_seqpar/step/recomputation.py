@@ -70,7 +70,7 @@ def _scopes_of_recomputations(is_reentrant: bool) -> list[int | None]:
 
     def note(x: torch.Tensor) -> torch.Tensor:
         scope = active_scope()
-        found.append(scope and scope.tensor_length)
+        found.append(None if scope is None else scope.tensor_length)
         return x.sin()
 
     with torch.enable_grad(), torch._C.DisableTorchFunction():

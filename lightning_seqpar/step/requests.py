@@ -1,7 +1,7 @@
 """One call of attention, as a model makes it and as the plan describes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -60,6 +60,9 @@ class Request:
     reference: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None
     # Why this call cannot be sharded.
     refusal: str | None = None
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Request":
+        return replace(self, q=function(self.q), k=function(self.k), v=function(self.v))
 
 
 @dataclass(frozen=True)

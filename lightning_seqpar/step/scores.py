@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -104,22 +104,20 @@ class Counted:
             samples, count = self._samples(loss.samples)
         sizes = np.bincount(samples[self.mask], minlength=count)
         if group is not None:
-            # A rank may hold no token of the last samples.
-            count = (
-                int(raw_all_reduce(to_device(np.array(count), device), group, dist.ReduceOp.MAX)) if by_sample else 1
-            )
+            if by_sample:
+                # A rank may hold no token of the last samples.
+                count = int(raw_all_reduce(to_device(np.array(count), device), group, dist.ReduceOp.MAX))
             sizes = raw_all_reduce(to_device(np.pad(sizes, (0, count - len(sizes))), device), group).cpu().numpy()
-        if by_sample:
-            weights, count = to_device(1 / sizes[self.own(samples)].astype(np.float32), device), np.count_nonzero(sizes)
-        else:
-            weights, count = torch.ones(len(self.placement.own_places), dtype=torch.float32, device=device), sizes.sum()
+        count = int(np.count_nonzero(sizes) if by_sample else sizes.sum())
+        weights = torch.ones(len(self.placement.own_places), dtype=torch.float32, device=device)
+        weights = to_device(1 / sizes[self.own(samples)].astype(np.float32), device) if by_sample else weights
         total = all_reduce(self.total(weighted_sum(weights), "a loss"), group)
         if is_sum:
             return total
-        scope, mean = active_scope(), total / max(int(count), 1)
+        scope, mean = active_scope(), total / max(count, 1)
         if not settings.is_weighted or scope is None or scope.step.weigher is None:
             return mean
-        return scope.step.weigher.mark(mean, Mean(int(count), settings.reduction, loss.source))
+        return scope.step.weigher.mark(mean, Mean(count, settings.reduction, loss.source))
 
     def _samples(self, numbers: np.ndarray | None) -> tuple[np.ndarray, int]:
         """Each place's sample, and how many there are."""
@@ -136,8 +134,8 @@ class Scorer(Counted):
         sharded = as_sharded(logits, logits.ndim - 1)
         super().__init__(sharded, targets != ignore_index)
         self.deferred, self.targets = sharded.parts.deferred, targets.reshape(self.mask.shape)
-        head = self.deferred and self.deferred.head
-        check_targets(self.targets[self.mask], logits.shape[-1] if head is None else vocabulary_of(head).stop)
+        self.head = None if self.deferred is None else self.deferred.head
+        check_targets(self.targets[self.mask], logits.shape[-1] if self.head is None else vocabulary_of(self.head).stop)
 
     def scores(self, weights: Tensor | None, options: LossOptions) -> TokenScores:
         """This rank's. With weights, the loss is their weighted sum."""
@@ -160,14 +158,13 @@ class Scorer(Counted):
     def statistics(self) -> TokenScores:
         """Scores without a gradient. Those that a loss has computed already cost nothing."""
         earlier, scores = self.deferred.memo.get("scores", (None, None)) if self.deferred else (None, None)
-        if earlier == self._identity():
+        if scores is not None and earlier == self._identity():
             return scores
         with torch.no_grad():
             return self.scores(None, LossOptions())
 
     def _identity(self) -> tuple:
-        head = self.deferred and self.deferred.head
-        recipe = self.deferred and self.deferred.recipe if head is None else (head.scale, head.softcap)
+        recipe = self.deferred and self.deferred.recipe if self.head is None else (self.head.scale, self.head.softcap)
         return recipe, self.placement.index[self.mask].tobytes(), self.targets[self.mask].tobytes()
 
     def losses(self, options: LossOptions) -> Tensor:
@@ -229,7 +226,7 @@ def _cross_entropy(name: str, function: Callable, args: tuple, kwargs: dict[str,
     logits, targets, reduction = given["input"], given["target"], given.get("reduction", "mean")
     if not isinstance(logits, ShardedTensor) or logits.ndim < 2 or targets.is_floating_point():
         return NotImplemented
-    logits, ignore_index = logits.movedim(1, -1), given.get("ignore_index", IGNORE_INDEX)
+    logits, ignore_index = cast(ShardedTensor, logits.movedim(1, -1)), given.get("ignore_index", IGNORE_INDEX)
     is_known = reduction in ("mean", "sum", "none") and given.get("size_average") is given.get("reduce") is None
     if not is_known or not is_token_major(logits) or logits.parts.placement.index.shape != targets.shape:
         return NotImplemented
@@ -240,10 +237,9 @@ def _cross_entropy(name: str, function: Callable, args: tuple, kwargs: dict[str,
         return _by_torch(function, logits, targets, given)
     if reduction == "none":
         pending = _PendingLosses(targets, ignore_index, options, dtype)
-        is_waiting = logits.parts.placement.is_piece and deferred is not None
-        return (
-            derive(logits, pending=pending, deferred=replace(deferred, dtype=dtype)) if is_waiting else pending(logits)
-        )
+        if logits.parts.placement.is_piece and deferred is not None:
+            return derive(logits, pending=pending, deferred=replace(deferred, dtype=dtype))
+        return pending(logits)
     scorer, scope = Scorer(logits, on_host(targets), ignore_index), active_scope()
     if reduction == "mean" and scope is not None and scope.loss is not None:
         # Inside a transformers model, this is its `.loss`.

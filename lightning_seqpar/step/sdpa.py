@@ -53,7 +53,9 @@ def scaled_dot_product_attention(
         scope = replace(scope, shard=scope.step.shard_for(layout))
     four_dims = partial(_four_dims, scope, query)
     request = Request(
-        *map(four_dims, (query, key, value)),
+        four_dims(query),
+        four_dims(key),
+        four_dims(value),
         visible=Reach.of(is_causal, None),
         mask=None if attn_mask is None else four_dims(attn_mask[(None,) * (query.ndim - attn_mask.ndim)], is_mask=True),
         options={"dropout_p": dropout_p, "scale": scale},
@@ -111,10 +113,9 @@ def _on_step_shard(scope: Scope, shard: Shard, request: Request) -> Tensor:
             f"These {local} keys may be a shard, or come from a whole batch field that is as long. Say which in "
             "`context_parallel_plan()`, with `Attention(kv='sharded')` or `Attention(kv='replicated')`."
         )
-    is_whole = mask is None or mask.shape[3] != local or shard.layout.keeps_shape
-    return attend_on_shard(
-        scope.step, shard, request, "whole" if is_whole else "keys" if mask.shape[2] == 1 else "local"
-    )  # type: ignore[union-attr]
+    if mask is None or mask.shape[3] != local or shard.layout.keeps_shape:
+        return attend_on_shard(scope.step, shard, request)
+    return attend_on_shard(scope.step, shard, request, "keys" if mask.shape[2] == 1 else "local")
 
 
 def _on_whole(scope: Scope, request: Request) -> Tensor:
@@ -131,11 +132,9 @@ def _on_whole(scope: Scope, request: Request) -> Tensor:
     shard = source if source is not None and is_sharded else step.inner_shard(documents, q.device, is_row_free=False)
     # A text model's results are told about its padding once, at the end.
     if shard.group is None and not is_sharded and (scope.text is not None or documents.real.all()):
-        return attend_on_shard(
-            step, shard, replace(request, **{name: gather(getattr(request, name)) for name in "qkv"})
-        )
+        return attend_on_shard(step, shard, request.mapped(gather))
     step.attended_whole = max(step.attended_whole, 0 if is_sharded else q.shape[2])
     meet(shard, "attention")
-    local = {name: local_part(getattr(request, name), shard, 2) for name in "qkv"}
-    out = whole_shaped_output(attend_on_shard(step, shard, replace(request, **local)), shard, 0, 2)
+    local = request.mapped(lambda x: local_part(x, shard, 2))
+    out = whole_shaped_output(attend_on_shard(step, shard, local), shard, 0, 2)
     return out if is_sharded else gather(out, "attention")

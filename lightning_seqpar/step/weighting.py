@@ -54,7 +54,7 @@ class LossWeigher:
         return _Weighted.apply(loss, mean)
 
     def settle(self, objective: Any) -> None:
-        """Give each mean behind the objective its weight, or none at all if any is used in another way than linearly."""
+        """Give each mean behind the objective its weight, unless any of them is used non-linearly."""
         if self._first_node is None:
             return
         means: dict[int, Mean] = {}

@@ -224,7 +224,8 @@ class FabricStrategy(private.FabricDDPBase):
             super().backward(tensor, module, *args, **kwargs)
         finally:
             forget_scope()
-        for each in (*self._syncs.values(), *self._unused):
+        reductions: list[GradientSync | UnusedParameters] = [*self._syncs.values(), *self._unused]
+        for each in reductions:
             each.then(lambda: None)
 
     @override

@@ -90,7 +90,7 @@ class _Mixin(_Module):  # type: ignore[misc,valid-type]
 
 
 class ContextParallelAttentionMixin(_Mixin):
-    """Shards each sequence inside a LightningModule's models. Its steps see whole batches unless `batch_spec` says so."""
+    """Shards each sequence inside a LightningModule's models. By default its steps see whole batches."""
 
     batch_spec: BatchSpec = "auto"
 

@@ -75,7 +75,7 @@ class FabricDDPBase(fabric_strategies.DDPStrategy):
         return self._ddp_kwargs
 
     def use_sync_control(self, control: _BackwardSyncControl) -> None:
-        self._backward_sync_control = control  # type: ignore[assignment]
+        self._backward_sync_control = control
 
 
 class ScriptLauncherBase(_SubprocessScriptLauncher):

@@ -36,8 +36,8 @@ def _refuse_shards(name: str, update: Callable, *args: Any, **kwargs: Any) -> No
     if (scope := active_scope()) is not None and scope.is_local:
         raise RuntimeError(
             f"In a step on shards, it is not clear whether the metric {name!r} is given one shard or the whole batch. "
-            "In `setup`, set its `process_group` to `self.device_mesh.get_group('data_context')` for a metric of tokens, "
-            "or to that of 'data' for one of whole samples. Or remove `batch_spec`."
+            "In `setup`, set its `process_group` to `self.device_mesh.get_group('data_context')` for a metric of "
+            "tokens, or to that of 'data' for one of whole samples. Or remove `batch_spec`."
         )
     update(*args, **kwargs)
 

@@ -55,8 +55,9 @@ def resume_loaders(trainer: Trainer) -> None:
     states, loaders = private.take_unloaded_states(trainer), stateful_loaders(trainer)
     if not states or not is_mid_epoch(trainer) or any(getattr(x, "resumes_on_any_data_size", False) for x in loaders):
         return
+    progress: Any = trainer.fit_loop.epoch_progress.current
     for loader in private.training_loaders(trainer):
-        private.set_sampler_epoch(loader, trainer.fit_loop.epoch_progress.current.processed)
+        private.set_sampler_epoch(loader, progress.processed)
     if len(loaders) != len(states):
         raise RuntimeError(f"The checkpoint has the states of {len(states)} loaders, and this run has {len(loaders)}.")
     for loader, state in zip(loaders, states, strict=True):

@@ -55,7 +55,9 @@ def check_local_masks(subject: Subject, cuts: dict[Path, Cut], roles: list[Role]
     last = max((index for index, role in enumerate(roles) if role.is_sharded and role.mask == "local"), default=None)
     if last is None:
         return
-    length, numbers, found = subject.shard.global_length, subject.shard.documents.numbers, []
+    length, numbers = subject.shard.global_length, subject.shard.documents.numbers
+    # For each call, the rows of its mask if the module has built that.
+    found: list[tuple[Seen, Tensor | None] | None] = []
     # A step's shard does not have the other tokens' padding and packing to give to its model.
     is_cut_from_whole = subject.length == length and length <= _LONGEST_BUILT
     if not is_cut_from_whole:
@@ -66,9 +68,7 @@ def check_local_masks(subject: Subject, cuts: dict[Path, Cut], roles: list[Role]
     def on_attention(picks: np.ndarray, seen: Seen) -> None:
         mask, is_local = seen.request.mask, roles[len(found)].is_sharded and roles[len(found)].mask == "local"
         sample = (mode or SampledRows(length, queries, 0)).rows_of
-        found.append(
-            (seen._replace(request=seen.request.declared), sample(mask)) if is_local and mask is not None else None
-        )  # type: ignore[arg-type]
+        found.append((seen, sample(mask)) if is_local and mask is not None else None)
         if len(found) > last:
             raise _Done
 
@@ -100,8 +100,8 @@ def _cannot_see(subject: Subject, name: str, reason: str) -> str:
     )
 
 
-def _compare_mask(subject: Subject, seen: Any, rows: Tensor | None, queries: list[int], numbers: np.ndarray) -> None:
-    name, declared = full_name(subject, seen.module), seen.request.reach
+def _compare_mask(subject: Subject, seen: Seen, rows: Tensor | None, queries: list[int], numbers: np.ndarray) -> None:
+    name, declared = full_name(subject, seen.module), seen.request.declared.reach
     if rows is None:
         raise ShardingMismatchError(_cannot_see(subject, name, "it is made by other operations than elementwise ones"))
     if declared is not None and not differs_from(rows, queries, numbers, declared):

@@ -45,7 +45,7 @@ def _cause(
     if isinstance(module, nn.modules.batchnorm._NormBase):
         return "It normalises by statistics over all tokens of the batch. "
     if not found.is_per_token:
-        return "It is a mean or another statistic over the tokens, of which a shard has only some. Compute it outside this module. "
+        return "It is a statistic over the tokens, of which a shard has only some. Compute it outside this module. "
     # Two more trials tell the causes apart: one with other neighbours, and one with the watched tokens moved.
     medium, subject = subject.counts[1], replace(subject, upcasts=short.is_upcast)
     at = spread(short.count, medium)

@@ -110,7 +110,7 @@ def kept_tensors(root: nn.Module) -> Iterator[tuple[tuple, Tensor]]:
 
 
 def stand_in_weights(root: nn.Module) -> dict[Tensor, Tensor]:
-    """Noise for parameters that start near zero, behind which a fault would hide, and for those that FSDP has sharded."""
+    """Noise for parameters that start near zero, where a fault would hide, and for those that FSDP has sharded."""
     floats = [x for x in root.parameters() if x.is_floating_point() and x.numel()]
     plain = [x for x in floats if _is_plain(x)]
     sizes = [torch.linalg.vector_norm(x.detach(), torch.inf).float() for x in plain]

@@ -166,9 +166,8 @@ class Recorder(Region):
         key_mask = mask if mask is not None and mask.shape[2] == 1 else None
         self.note(("attention", len(self.trace.calls)), {"queries": q, "keys": k, "values": v, "mask": key_mask})
         empty = q.new_empty(0)
-        self.trace.calls.append(
-            seen._replace(request=replace(request, q=empty, k=empty, v=empty, mask=None, run_locally=None))
-        )  # type: ignore[arg-type]
+        bare = replace(request, q=empty, k=empty, v=empty, mask=None, run_locally=empty.clone, reference=None)
+        self.trace.calls.append(seen._replace(request=bare))
         return (q[..., :1] + q.mean(3, keepdim=True) * torch.arange(v.shape[3], device=q.device).cos()).to(v.dtype)
 
     def mix(self, name: str, run: Callable[[], Any], run_on: Callable[[int], Any], tokens: Tensor, dim: int) -> Any:

@@ -1,6 +1,5 @@
 """Finding a few rows of the mask that a module would build for the whole length, without the memory for it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -65,9 +64,8 @@ class SampledRows(TorchDispatchMode):
         name = operator.overloadpacket.__name__.strip("_").removeprefix("new_").removesuffix("_like")
         shape = (*result.shape[:-2], len(self.queries), self.length)
         if name in _FILLS:
-            return torch.full(
-                shape, args[-1] if _FILLS[name] is None else _FILLS[name], dtype=result.dtype, device=device
-            )
+            value: Any = args[-1] if _FILLS[name] is None else _FILLS[name]
+            return torch.full(shape, value, dtype=result.dtype, device=device)
         inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not inputs or any(self.rows_of(x) is None for x in inputs):
             return None
@@ -79,7 +77,7 @@ class SampledRows(TorchDispatchMode):
         if name in ("view", "unsafe_view", "unsqueeze", "squeeze", "alias", "detach", "slice", "expand"):
             return first.expand(shape) if name == "expand" else first.reshape(shape)
         if torch.Tag.pointwise in operator.tags or name in ("to_copy", "masked_fill"):
-            rows: Callable = lambda x: self.rows_of(x).clone()  # type: ignore[union-attr]  # noqa: E731
-            own_args, own_kwargs = tree_map_only(Tensor, rows, (args, kwargs))
+            rows = {id(x): self.rows_of(x) for x in inputs}
+            own_args, own_kwargs = tree_map_only(Tensor, lambda x: torch.clone(rows[id(x)]), (args, kwargs))  # type: ignore[arg-type]
             return operator(*own_args, **own_kwargs).expand(shape)
         return None

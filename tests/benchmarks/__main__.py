@@ -16,6 +16,7 @@ BENCHMARKS = {
     "slow-fit": "training.against_deepspeed",
     "overhead": "training.overhead",
     "memory": "memory.main",
+    "boundary": "boundary.main",
     "wide": "wide.main",
     "traffic": "traffic.main",
     "gpu": "gpu.main",

@@ -14,7 +14,6 @@ import transformers
 
 from lightning_seqpar.trainer.agreement import Status
 from lightning_seqpar.trainer.agreement import agree as compare_batches
-from lightning_seqpar.verify.check import FirstStepCheck
 from tests import fitting, ranks, tiny
 from tests.benchmarks import peers
 from tests.benchmarks.attention import PACKED
@@ -145,18 +144,14 @@ def alone(length):
 
 
 def safeguards():
-    batch, checks, original = tiny.collate(tiny.rows(PACKED)), [], FirstStepCheck.run
-
-    def timed(*args, **kwargs):
-        checks.append(medians({"check": lambda: original(*args, **kwargs)}, 1)["check"])
-
-    FirstStepCheck.run = timed
+    batch = tiny.collate(tiny.rows(PACKED))
+    step_seconds(fitting.LanguageModel(tiny.model(**SMALL)), [tiny.collate(tiny.rows([64]))])
     module = fitting.LanguageModel(tiny.model(**SMALL))
-    step = statistics.median(step_seconds(module, [batch] * 4)[1:])
-    FirstStepCheck.run = original
+    first, *others = step_seconds(module, [batch] * 4)
+    step = statistics.median(others)
     mesh = module.trainer.strategy.mesh
     fingerprint = medians({"": lambda: compare_batches(batch, Status(), mesh, mesh.peers, module.device)}, 50)[""]
-    return {"step": step, "first-step check": checks[0], "fingerprint": fingerprint}
+    return {"step": step, "check": first - step, "fingerprint": fingerprint}
 
 
 def overhead():
@@ -167,5 +162,5 @@ def overhead():
         show("overhead, %", 100 * (worst / seconds["plain Lightning"] - 1), at_most=2)
     seconds = ranks.run(2, safeguards, timeout=600)[0]
     show_times("The safeguards, the same model, 8,192 tokens on 2 ranks", seconds)
-    show("the first-step check, in steps", seconds["first-step check"] / seconds["step"], at_most=3)
+    show("the check, in steps", seconds["check"] / seconds["step"], at_most=3)
     show("the fingerprint, % of a step", 100 * seconds["fingerprint"] / seconds["step"], at_most=1)

@@ -167,3 +167,22 @@ def test_token_log_probs_sees_the_images():
 
     case = outside.build("gemma3_with_images")
     tiny.assert_trained_alike(ranks.run(2, fit_preference), tiny.train(case.model, [case.batch], objective))
+
+
+def fit_compiled():
+    case, graphs = outside.build("nanogpt"), []
+
+    def backend(graph, inputs):
+        graphs.append([tuple(x.shape) for x in inputs if torch.is_tensor(x)])
+        return graph
+
+    torch.compiler.reset()
+    model = torch.compile(case.model, backend=backend, dynamic=False)
+    result = fitting.fit(Steps(model, step=case.step), [case.batch] * 2)
+    return result | {"shapes": {shape for graph in graphs for shape in graph}}
+
+
+def test_the_blocks_of_a_compiled_model_are_compiled_for_their_shard():
+    case, results = outside.build("nanogpt"), ranks.run(2, fit_compiled)
+    tiny.assert_trained_alike(results, tiny.train(case.model, [case.batch] * 2, case.step))
+    assert all((2, 19, 32) in result["shapes"] for result in results)

@@ -53,7 +53,7 @@ def data_size(world, strategy):
 def test_meshes_with_clipping_by_the_true_norm(world, strategy):
     size = data_size(world, strategy)
     for clip, options in ((None, {"checkpointing": "non-reentrant"}), (0.01, {"gradient_clip_val": 0.01})):
-        expected = tiny.train(tiny.model(**TIED), windows(size), clip=clip)
+        expected = tiny.train(tiny.model(**TIED), windows(size), tiny.accumulated(size), clip=clip)
         results = ranks.run(world, fitting.fit_tiny, BATCHES[: 3 * size], strategy, model=TIED, **options)
         tiny.assert_trained_alike(results, expected)
         start = dict(tiny.model(**TIED).named_parameters())

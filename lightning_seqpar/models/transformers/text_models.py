@@ -207,7 +207,7 @@ class TextModel:
         )
 
     def _batch_of(self, scope: Scope, inputs: dict[str, Any], shape: tuple[int, int]) -> Shard | None:
-        """The batch's sequences that the call is on. Their padding and packing apply even if the step leaves them out."""
+        """The batch's sequences that the call is on. Their documents apply even if the step does not pass them."""
         scope = scope.for_inputs([value for value in inputs.values() if isinstance(value, Tensor)])
         fitting = [shard for shard in scope.candidates if shard.documents.shape == shape]
         is_described = any(inputs.get(key) is not None for key in _DESCRIBING)
