@@ -8,7 +8,8 @@ demo: $(VENV)/installed
 	$(BIN)/lightning-seqpar demo
 
 test: $(VENV)/installed
-	$(BIN)/pytest -q
+# Ranks often wait for each other or for a new process, so a second worker fills the cores.
+	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

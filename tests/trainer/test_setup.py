@@ -71,7 +71,7 @@ def test_a_module_without_the_mixin_is_told_the_fix():
 
 class NoAttention(fitting.Base):
     def training_step(self, batch, batch_idx):
-        return self.token_mean(self.model.model.embed_tokens(batch["input_ids"]).square())
+        return self.model(batch["input_ids"]).square().mean()
 
 
 class NeverShards(fitting.LanguageModel):
@@ -79,14 +79,14 @@ class NeverShards(fitting.LanguageModel):
 
 
 def fit_without_attention(verify):
-    module = NoAttention(tiny.model())
-    module.model.requires_grad_(False).model.embed_tokens.requires_grad_()
-    fitting.fit(module, [BATCH], {"verify": verify})
+    model = torch.nn.Sequential(torch.nn.Embedding(tiny.VOCABULARY, 8), torch.nn.Linear(8, 8))
+    # The tests' Trainer turns this warning into an error.
+    fitting.fit(NoAttention(model), [BATCH], {"verify": verify})
 
 
 @pytest.mark.parametrize("verify", [False, True])
-def test_a_setting_that_would_do_nothing_is_an_error(verify):
-    assert all("never reached lightning_seqpar" in each for each in ranks.errors(2, fit_without_attention, verify))
+def test_a_setting_that_would_do_nothing_is_named(verify):
+    assert all("No attention was sharded" in each for each in ranks.errors(2, fit_without_attention, verify))
     for message in ranks.errors(2, fitting.fit_tiny, [BATCH], {"verify": verify}, module=NeverShards):
         assert "self.shard_batch(batch)" in message
 
