@@ -16,7 +16,7 @@ from torch.optim import Optimizer
 from typing_extensions import override
 
 from lightning_seqpar.distributed.gradients import gradient_norm
-from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
+from lightning_seqpar.distributed.mesh import Mesh, build_mesh
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
@@ -34,12 +34,13 @@ from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor
 from lightning_seqpar.trainer import checkpoints, precision, private
 from lightning_seqpar.trainer.agreement import Status, agree, fingerprint
+from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.loaders import seed_workers_by_data_rank
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
 from lightning_seqpar.trainer.strategy import wrap_in_ddp
 
 
-class FabricStrategy(private.FabricDDPBase):
+class FabricStrategy(DataRanks, private.FabricDDPBase):
     """Splits each sequence over several devices, and optionally the model too.
 
     The arguments are those of the Trainer's strategy, and these two in place of the LightningModule's methods:
@@ -78,25 +79,6 @@ class FabricStrategy(private.FabricDDPBase):
         self._unused: list[UnusedParameters] = []
         self._has_parted = self._is_announced = False
         self.use_sync_control(_SyncControl(self._syncs))
-
-    @property
-    def _shape(self) -> tuple[int, int, int]:
-        return mesh_shape(self.world_size, self.context_parallel_size, self.tensor_parallel_size)
-
-    @property
-    def data_size(self) -> int:
-        """How many different batches are trained on at once."""
-        return self._shape[0]
-
-    @property
-    def data_rank(self) -> int:
-        """Which of them this rank works on. A dataset that splits itself must use this, not the global rank."""
-        return self.global_rank // (self.world_size // self.data_size)
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.data_size, "rank": self.data_rank}
 
     @override
     def setup_environment(self) -> None:

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import broadcast_object
-from lightning_seqpar.distributed.mesh import Mesh, build_mesh, mesh_shape
+from lightning_seqpar.distributed.mesh import Mesh, build_mesh
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 from lightning_seqpar.model_parallel.sharding import shard_parameters
 from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
@@ -27,6 +27,7 @@ from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.trainer import loaders, private
+from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
 from lightning_seqpar.trainer.precision import GroupsByMesh, adapt_to_shards, autocast_dtype, readable_matmul_precision
@@ -34,7 +35,7 @@ from lightning_seqpar.trainer.saving import SavingStrategy
 from lightning_seqpar.trainer.signals import StopSignals
 
 
-class SequenceParallelStrategy(SavingStrategy):
+class SequenceParallelStrategy(DataRanks, SavingStrategy):
     """Splits each sequence over several devices, and optionally the model too.
 
     Args:
@@ -91,20 +92,6 @@ class SequenceParallelStrategy(SavingStrategy):
         self.signals: Any = None
 
     @property
-    def _shape(self) -> tuple[int, int, int]:
-        return mesh_shape(self.world_size, self.context_parallel_size, self.tensor_parallel_size)
-
-    @property
-    def data_size(self) -> int:
-        """How many different batches are trained on at once."""
-        return self._shape[0]
-
-    @property
-    def data_rank(self) -> int:
-        """Which of them this rank works on. A dataset that splits itself must use this, not the global rank."""
-        return self.global_rank // (self.world_size // self.data_size)
-
-    @property
     @override
     def shards_parameters(self) -> bool:
         return self.uses_fsdp or self.tensor_parallel_size > 1
@@ -118,11 +105,6 @@ class SequenceParallelStrategy(SavingStrategy):
         """Whether the module has called ``fully_shard`` itself."""
         module = self.lightning_module
         return self.fsdp is not True and module is not None and any(isinstance(x, FSDPModule) for x in module.modules())
-
-    @property
-    @override
-    def distributed_sampler_kwargs(self) -> dict[str, Any]:
-        return {"num_replicas": self.data_size, "rank": self.data_rank}
 
     @override
     def make_launcher(self) -> Any:

@@ -96,7 +96,7 @@ def fit_lora(strategy, targets, **options):
 def test_lora_with_accumulation(strategy):
     targets = ["q_proj", "o_proj", "down_proj", "lm_head"]
     results = ranks.run(4, fit_lora, strategy, targets, accumulate_grad_batches=2)
-    tiny.assert_trained_alike(results, tiny.train(with_lora(targets), windows(2)))
+    tiny.assert_trained_alike(results, tiny.train(with_lora(targets), windows(2), tiny.accumulated(2)))
 
 
 class Adam(fitting.LanguageModel):

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import warnings
 from unittest import mock
 
 import einops
@@ -80,13 +81,16 @@ class NeverShards(fitting.LanguageModel):
 
 def fit_without_attention(verify):
     model = torch.nn.Sequential(torch.nn.Embedding(tiny.VOCABULARY, 8), torch.nn.Linear(8, 8))
-    # The tests' Trainer turns this warning into an error.
-    fitting.fit(NoAttention(model), [BATCH], {"verify": verify})
+    trainer = fitting.trainer({"verify": verify})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer.fit(NoAttention(model), fitting.SizedBatches([BATCH], trainer))
+    return sum("No attention was sharded" in str(each.message) for each in caught)
 
 
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_setting_that_would_do_nothing_is_named(verify):
-    assert all("No attention was sharded" in each for each in ranks.errors(2, fit_without_attention, verify))
+    assert ranks.run(2, fit_without_attention, verify) == [1, 0]
     for message in ranks.errors(2, fitting.fit_tiny, [BATCH], {"verify": verify}, module=NeverShards):
         assert "self.shard_batch(batch)" in message
 
