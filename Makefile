@@ -2,13 +2,16 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/lightning-seqpar demo
 
 test: $(VENV)/installed
 # Ranks often wait for each other or for a new process, so a second worker fills the cores.
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not exhaustive"
+
+test-all: $(VENV)/installed
 	$(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: $(VENV)/installed

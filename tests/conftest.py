@@ -1,4 +1,5 @@
 import os
+from collections import defaultdict
 
 import pytest
 from hypothesis import settings
@@ -26,6 +27,18 @@ def pytest_addoption(parser):
 def pytest_generate_tests(metafunc):
     if metafunc.definition.get_closest_marker("also_simulated"):
         metafunc.parametrize("_hardware", ["host", "simulated"], indirect=True)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that the host runs too, the first and last case stand for all on the simulated device."""
+    cases = defaultdict(list)
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("_hardware") == "simulated":
+            cases[item.function].append(item)
+    for each in cases.values():
+        for item in each[1:-1]:
+            item.add_marker("exhaustive")
 
 
 @pytest.fixture(autouse=True)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from lightning_seqpar.distributed.collectives import Group
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.distributed.tensor_ops import part_range, whole_length
 from lightning_seqpar.distributed.transfer import Transfer
-from lightning_seqpar.kernels.sums import accumulation_dtype
 
 
 @torch.compiler.disable

@@ -20,7 +20,7 @@ from lightning_seqpar.distributed.collectives import (
     raw_all_reduce,
     raw_reduce_scatter,
 )
-from lightning_seqpar.kernels.sums import accumulation_dtype
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 
 
 def part_range(length: int, size: int, rank: int) -> tuple[int, int]:

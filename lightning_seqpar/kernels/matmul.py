@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from lightning_seqpar.kernels.sums import accumulation_dtype
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 
 
 @functools.cache

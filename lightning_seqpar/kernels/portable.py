@@ -7,9 +7,10 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.kernels.interface import Block, Blocks, Scoring
 from lightning_seqpar.kernels.matmul import wide_matmul
-from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax, accumulation_dtype
+from lightning_seqpar.kernels.sums import Gradients, RunningSoftmax
 
 
 class PortableKernel:

@@ -12,15 +12,12 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.kernels.runs import Runs
 
 # Beyond these, parts go into a running total after all. The shard is then so long that its cost does not show, or so
 # ragged that each span's own launches would cost more.
 _HELD_BYTES, _HELD_SPANS = 2**29, 32
-
-
-def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 class _Part(NamedTuple):

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from lightning_seqpar.distributed.collectives import group_rank, group_size, raw_all_gather, raw_all_reduce
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.kernels.cpu import fast_cpu_dtype
 from lightning_seqpar.kernels.matmul import add_matmul, wide_matmul
-from lightning_seqpar.kernels.sums import accumulation_dtype
 from lightning_seqpar.loss.head import Head, LossOptions, TokenScores
 from lightning_seqpar.loss.softmax import score_chunk
 

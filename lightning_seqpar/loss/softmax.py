@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._triton import has_triton
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
-from lightning_seqpar.kernels.sums import accumulation_dtype
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.loss.head import Head, LossOptions, TokenScores
 
 # Below this many logits, compiling takes longer than it saves.

@@ -14,9 +14,9 @@ from lightning_seqpar.attention.cost import pairs_computed
 from lightning_seqpar.attention.functional import hybrid_attention, kernels_used
 from lightning_seqpar.attention.ulysses import choose_ulysses_size
 from lightning_seqpar.distributed.collectives import all_gather, all_reduce
+from lightning_seqpar.distributed.dtypes import accumulation_dtype
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.kernels.cpu import fast_cpu_dtype
-from lightning_seqpar.kernels.sums import accumulation_dtype
 from lightning_seqpar.layout.batch import Sequences
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.fields import IGNORE_INDEX

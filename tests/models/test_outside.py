@@ -50,6 +50,7 @@ def test_it_matches_itself_and_its_blocks_get_shards(name):
 
 
 @pytest.mark.parametrize("name", outside.CASES)
+@pytest.mark.exhaustive
 def test_no_false_alarm_in_bf16(name):
     precision = "bf16-mixed" if name.split()[0] in ("llama3", "diffusers", "wav2vec2") else "bf16-true"
     assert all(result["losses"][0].isfinite() for result in ranks.run(2, fit, name, precision=precision))

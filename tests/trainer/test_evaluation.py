@@ -95,8 +95,11 @@ def test_accuracy_counts_the_highest_logit():
 
 class Predicts(fitting.Base):
     def predict_step(self, batch, batch_idx):
-        output = self.model(**batch, output_hidden_states=True)
-        self.local_length = output.hidden_states[0].shape[1]
+        def note_length(module, args):
+            self.local_length = args[0].shape[1]
+
+        with self.model.model.layers[0].mlp.register_forward_pre_hook(note_length):
+            output = self.model(**batch, output_hidden_states=True)
         # As wide as a shard is long, and not a shard.
         pooled = self.sequence_sum(output.hidden_states[-1])[:, : self.local_length]
         return {"logits": output.logits, "ids": batch["input_ids"], "pooled": pooled}

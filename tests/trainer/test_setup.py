@@ -91,8 +91,11 @@ def fit_without_attention(verify):
 @pytest.mark.parametrize("verify", [False, True])
 def test_a_setting_that_would_do_nothing_is_named(verify):
     assert ranks.run(2, fit_without_attention, verify) == [1, 0]
-    for message in ranks.errors(2, fitting.fit_tiny, [BATCH], {"verify": verify}, module=NeverShards):
-        assert "self.shard_batch(batch)" in message
+
+
+def test_a_manual_step_that_never_shards_its_batch_is_sharded_inside_the_model():
+    results = ranks.run(2, fitting.fit_tiny, [BATCH], module=NeverShards)
+    tiny.assert_trained_alike(results, tiny.train(tiny.model(), [[ROWS]]))
 
 
 def three_models():
@@ -246,6 +249,7 @@ def census_of_random_batches():
     return census.counts
 
 
+@pytest.mark.exhaustive
 def test_memory_stays_flat_over_many_shapes():
     for early, late in ranks.run(4, census_of_random_batches, timeout=240):
         assert late[0] == early[0] and late[1] - early[1] < 20_000 and late[2] - early[2] < 400
