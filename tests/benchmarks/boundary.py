@@ -1,6 +1,6 @@
 """What it costs that steps see whole batches, beside the release in which they saw shards.
 
-Each contender is a job of its own, so that it can import another version of the library. They take turns, a step each.
+Each measurement is a job of its own, so that it can import another version of the library.
 """
 
 import io
@@ -26,7 +26,7 @@ from tests.benchmarks.harness import log_normal_documents, show, show_times
 RELEASE, ROOT = "19fb927", Path(__file__).parents[2]
 LLAMA = {"hidden_size": 256, "intermediate_size": 688, "num_hidden_layers": 4, "num_attention_heads": 4}
 LLAMA |= {"vocab_size": 8192, "attention": "sdpa", "initializer_range": 0.02, "max_position_embeddings": 2**17}
-LENGTH, STEPS = 4096, 16
+LENGTH, STEPS, ROUNDS = 4096, 5, 3
 
 
 def workload(name):
@@ -50,14 +50,14 @@ def workload(name):
     return model, tiny.collate(tiny.rows(documents)), lambda model, batch: model(**batch).loss
 
 
-def job(name, size, steps):
+def job(name, size):
     from lightning_seqpar import SequenceParallelMixin
     from tests.benchmarks.loss import peak_bytes
 
     class Measured(SequenceParallelMixin, L.LightningModule):
         def __init__(self):
             super().__init__()
-            self.model = model
+            self.model, self.times = model, []
 
         def training_step(self, batch, batch_idx):
             return step(self.model, batch)
@@ -65,55 +65,29 @@ def job(name, size, steps):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), 1e-3)
 
-        def on_train_batch_start(self, batch, batch_idx):
-            if self.global_rank == 0:
-                os.read(turns, 1)
-            dist.barrier()
-            self.start = time.perf_counter()
-
         def on_train_batch_end(self, outputs, batch, batch_idx):
             dist.barrier()
-            report = {"seconds": time.perf_counter() - self.start, "loss": float(outputs["loss"])}
-            if batch_idx == 1:
+            self.times.append(time.perf_counter())
+            if batch_idx == STEPS:
                 self.zero_grad()
                 peak = peak_bytes(lambda: self.trainer.strategy.training_step(batch, batch_idx).backward())
                 dist.all_reduce(peak := torch.tensor(peak), dist.ReduceOp.MAX)
-                report["peak"] = int(peak)
-            self.print(json.dumps(report), flush=True)
+                seconds = [end - start for start, end in zip(self.times, self.times[1:], strict=False)]
+                self.print(json.dumps({"seconds": seconds, "peak": int(peak), "loss": float(outputs["loss"])}))
 
-    # A forked rank closes its standard input.
-    turns = os.dup(0)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     model, batch, step = workload(name)
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     trainer = L.Trainer(accelerator="cpu", devices=size, strategy="seqpar_ring_notebook", max_epochs=1, **quiet)
-    trainer.fit(Measured(), torch.utils.data.DataLoader([batch] * steps, None))
+    trainer.fit(Measured(), torch.utils.data.DataLoader([batch] * (STEPS + 1), None))
 
 
-def measure(name, contenders, steps):
-    """For each library and number of ranks: its last loss, its peak, and its median step after the first two."""
-    jobs = [
-        subprocess.Popen(
-            [sys.executable, "-c", f"from tests.benchmarks.boundary import job; job({name!r}, {size}, {steps + 2})"],
-            cwd=library,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join([str(library), str(ROOT)])},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-        )
-        for library, size in contenders
-    ]
-    reports = {each: [] for each in jobs}
-    for step in range(steps + 2):
-        for each in jobs[:: (-1) ** step]:
-            each.stdin.write(b"\n")
-            reports[each].append(json.loads(each.stdout.readline()))
-    assert not any(each.wait(60) for each in jobs)
-    return [
-        {"loss": own[-1]["loss"], "peak": own[1]["peak"], "seconds": statistics.median(x["seconds"] for x in own[2:])}
-        for own in reports.values()
-    ]
+def measure(library, name, size):
+    code = f"from tests.benchmarks.boundary import job; job({name!r}, {size})"
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(library), str(ROOT)])}
+    printed = subprocess.check_output([sys.executable, "-c", code], cwd=library, env=environment, timeout=900)
+    return json.loads(printed.splitlines()[-1])
 
 
 def main():
@@ -122,13 +96,16 @@ def main():
         with tarfile.open(fileobj=io.BytesIO(archive)) as files:
             files.extractall(released, filter="data")
         for name in ("one document", "packed, checkpointed"):
-            ours, theirs = measure(name, [(ROOT, 4), (released, 4)], STEPS)
+            rounds = [[measure(library, name, 4) for library in (ROOT, released)] for _ in range(ROUNDS)]
+            ours, theirs = rounds[0]
             assert abs(ours["loss"] - theirs["loss"]) < 1e-4 * theirs["loss"]
-            times = {"now": ours["seconds"], RELEASE: theirs["seconds"]}
-            show_times(f"A Llama on 4 ranks, {LENGTH:,} tokens, {name}", times)
-            show("time over the release's", ours["seconds"] / theirs["seconds"], at_most=1.03)
+            seconds = [
+                statistics.median(x for each in side for x in each["seconds"]) for side in zip(*rounds, strict=True)
+            ]
+            show_times(f"A Llama on 4 ranks, {LENGTH:,} tokens, {name}", {"now": seconds[0], RELEASE: seconds[1]})
+            show("time over the release's", seconds[0] / seconds[1], at_most=1.03)
             show("peak memory over the release's", ours["peak"] / theirs["peak"], at_most=1.03)
-    alone, sharded = measure("litgpt", [(ROOT, 1), (ROOT, 4)], 1)
+    alone, sharded = (measure(ROOT, "litgpt", size) for size in (1, 4))
     assert abs(alone["loss"] - sharded["loss"]) < 1e-4 * alone["loss"]
     print(f"\nlitgpt with its own loss, {LENGTH:,} tokens: {alone['peak'] / 2**20:.0f} MiB on one rank")
     show("peak memory on 4 ranks over a quarter of that", 4 * sharded["peak"] / alone["peak"], at_most=1.5)
