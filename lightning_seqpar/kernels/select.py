@@ -34,7 +34,7 @@ KERNELS: dict[str, Kernel] = {
         PortableKernel(),
     )
 }
-# A kernel is checked again when its blocks have grown by this factor, as from a probe's to a real batch's.
+# A kernel is checked again when its blocks have grown by this factor, as from a tiny input's to a real batch's.
 _GROWTH = 8
 
 

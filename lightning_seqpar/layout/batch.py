@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 
 from lightning_seqpar.layout.documents import Documents
-from lightning_seqpar.layout.fields import CUMULATIVE_LENGTHS, IGNORE_INDEX, LOSS_MASKS, PER_TOKEN, TARGETS, TOKENS
+from lightning_seqpar.layout.fields import (
+    CUMULATIVE_LENGTHS,
+    DESCRIBING,
+    IGNORE_INDEX,
+    LOSS_MASKS,
+    PER_TOKEN,
+    TARGETS,
+    TOKENS,
+)
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import Path, leaves
 
@@ -90,8 +98,7 @@ def _on_host(fields: Mapping[str, Any], host: HostCopies) -> dict[str, Any]:
 
 def read_documents(shape: tuple[int, int], fields: Mapping[str, Any], host: HostCopies) -> Documents:
     """The documents and padding that a batch's fields, or a model's arguments, describe."""
-    names = ("attention_mask", "position_ids", *CUMULATIVE_LENGTHS)
-    fields = _on_host({name: fields[name] for name in names if fields.get(name) is not None}, host)
+    fields = _on_host({name: fields[name] for name in DESCRIBING if fields.get(name) is not None}, host)
     mask = fields.get("attention_mask")
     if mask is not None and not (isinstance(mask, Tensor) and mask.shape == shape):
         # A full mask says all there is to say, as it does in transformers.

@@ -10,5 +10,7 @@ PER_TOKEN = (
     *("attention_mask", "position_ids", "token_type_ids", "seq_idx", "special_tokens_mask"),
 )
 CUMULATIVE_LENGTHS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k")
+# They say where documents and padding lie.
+DESCRIBING = ("attention_mask", "position_ids", *CUMULATIVE_LENGTHS)
 # They describe packing to kernels that are given whole rows.
 PACKING = (*CUMULATIVE_LENGTHS, "max_length_q", "max_length_k", "seq_idx")

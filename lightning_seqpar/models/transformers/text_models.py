@@ -13,7 +13,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 
 from lightning_seqpar.layout.batch import read_documents
 from lightning_seqpar.layout.documents import Documents
-from lightning_seqpar.layout.fields import CUMULATIVE_LENGTHS, PACKING, TOKENS
+from lightning_seqpar.layout.fields import DESCRIBING, PACKING, TOKENS
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.models.blocks import possible_blocks
@@ -32,8 +32,6 @@ from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Shard, WholeRows
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor, gather
-
-_DESCRIBING = ("attention_mask", "position_ids", *CUMULATIVE_LENGTHS)
 
 
 def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
@@ -151,8 +149,8 @@ class TextModel:
     def _on_whole(self, scope: Scope, forward: Callable, inputs: dict[str, Any], shape: Any) -> Any:
         step, rows = scope.step, self._batch_of(scope, inputs, shape)
         known = {} if rows is None else rows.known
-        own = {key: gather(inputs[key]) for key in _DESCRIBING if inputs.get(key) is not None}
-        described = {key: known[key] for key in _DESCRIBING if key in known} | own
+        own = {key: gather(inputs[key]) for key in DESCRIBING if inputs.get(key) is not None}
+        described = {key: known[key] for key in DESCRIBING if key in known} | own
         is_the_batchs = rows is not None and all(
             x is known.get(key) or x is rows.fields.get(key) for key, x in own.items()
         )
@@ -210,7 +208,7 @@ class TextModel:
         """The batch's sequences that the call is on. Their documents apply even if the step does not pass them."""
         scope = scope.for_inputs([value for value in inputs.values() if isinstance(value, Tensor)])
         fitting = [shard for shard in scope.candidates if shard.documents.shape == shape]
-        is_described = any(inputs.get(key) is not None for key in _DESCRIBING)
+        is_described = any(inputs.get(key) is not None for key in DESCRIBING)
         if scope.shard is None:
             fitting = [shard for shard in fitting if shard.documents.is_packed and not is_described]
         return scope.resolve() if len(fitting) > 1 else next(iter(fitting), None)
