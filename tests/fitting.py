@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import StrategyRegistry
 from torch.distributed.tensor import DTensor
 
 from lightning_seqpar import SequenceParallelMixin, SequenceParallelStrategy, gradient_norm
-from lightning_seqpar.models.names import plain_name
+from lightning_seqpar.step.wrappers import plain_name
 from tests import ranks, tiny
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from lightning_seqpar.distributed.gradients import local, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.model_parallel.tensor_plan import summed_slots
+from lightning_seqpar.step.wrappers import fsdp_modules
 
 
 class GradientSync:
@@ -18,7 +18,7 @@ class GradientSync:
 
     def __init__(self, module: nn.Module, mesh: Mesh) -> None:
         self.mesh, self.is_blocked, self._is_summed = mesh, False, False
-        self.fsdp_modules = [each for each in module.modules() if isinstance(each, FSDPModule)]
+        self.fsdp_modules = fsdp_modules(module)
         self.release_parameters()
         self.replicated = [parameter for parameter in module.parameters() if _mesh_dims(parameter) <= {"tensor"}]
         marked = {id(p): p for p in (owner._parameters[name] for owner, name in summed_slots(module)) if p is not None}

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
@@ -18,6 +18,7 @@ from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.model_parallel.tensor_plan import TensorPlan
 from lightning_seqpar.models.installation import transformers_models
 from lightning_seqpar.models.names import called_models, match_modules, stacks
+from lightning_seqpar.step.wrappers import fsdp_modules
 
 
 def shard_parameters(
@@ -71,7 +72,7 @@ def _tensor_plan(
 ) -> TensorPlan | None:
     if mesh.tensor is None:
         return None
-    if any(isinstance(each, FSDPModule) for each in module.modules()):
+    if fsdp_modules(module):
         meshes = {x.device_mesh.mesh_dim_names or () for x in module.parameters() if isinstance(x, DTensor)}
         if declared is None and any("tensor" in names for names in meshes):
             # The module has done both itself.

@@ -11,7 +11,8 @@ from lightning_seqpar.distributed.collectives import Group, group_size
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.model_parallel import layers
 from lightning_seqpar.models.block_call import SequenceSplit
-from lightning_seqpar.models.names import stacks, unwrapped
+from lightning_seqpar.models.names import stacks
+from lightning_seqpar.step.wrappers import unwrapped
 
 COLUMNS = ("colwise", "colwise_gather_output")
 ROWS = ("rowwise", "rowwise_split_input")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from lightning_seqpar.layout.tree import Path
-from lightning_seqpar.models.names import unwrapped
 from lightning_seqpar.step.tensor import ShardedTensor
+from lightning_seqpar.step.wrappers import unwrapped
 from lightning_seqpar.verify.readings import Choice
 from lightning_seqpar.verify.trial import Cut
 

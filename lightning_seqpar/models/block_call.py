@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from lightning_seqpar.layout.tree import Path, leaves, rebuild, write_leaf
 from lightning_seqpar.models.around import Around
-from lightning_seqpar.models.names import unwrapped
 from lightning_seqpar.step.boundary import local_part, meet, row_dim_of, whole_shaped_output
 from lightning_seqpar.step.placement import Placement
 from lightning_seqpar.step.region import Region
 from lightning_seqpar.step.scope import Scope, entered, run_with
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.tensor import Parts, ShardedTensor, from_parts, gather, stored_rows
+from lightning_seqpar.step.wrappers import unwrapped
 from lightning_seqpar.verify.readings import Reading
 from lightning_seqpar.verify.tokenwise import Axis
 from lightning_seqpar.verify.trial import Cut

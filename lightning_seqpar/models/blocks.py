@@ -14,7 +14,7 @@ from lightning_seqpar.layout.tree import Path, leaves, map_tensors
 from lightning_seqpar.models.arguments import argument_name, choices_for, signature
 from lightning_seqpar.models.around import Around, call_inside
 from lightning_seqpar.models.block_call import SequenceSplit, run_on_shard
-from lightning_seqpar.models.names import CONTAINERS, plain_name, unwrapped
+from lightning_seqpar.models.names import CONTAINERS
 from lightning_seqpar.models.plan import PlanEntry, Stack, Whole
 from lightning_seqpar.step.boundary import row_dim_of
 from lightning_seqpar.step.running import ShardingMismatchError
@@ -22,6 +22,7 @@ from lightning_seqpar.step.scope import Scope, active_scope
 from lightning_seqpar.step.shard import Settings, Shard
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor, gather
+from lightning_seqpar.step.wrappers import plain_name, unwrapped
 from lightning_seqpar.verify.readings import Reading, Unshardable, require_token_wise, settle, try_reading
 from lightning_seqpar.verify.tokenwise import Form
 from lightning_seqpar.verify.trial import Cut, Subject

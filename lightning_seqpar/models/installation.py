@@ -7,7 +7,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from lightning_seqpar.attention.functional import kernels_used
 from lightning_seqpar.distributed.collectives import group_rank
@@ -18,7 +17,7 @@ from lightning_seqpar.models.blocks import install_blocks
 from lightning_seqpar.models.gathered import run_gathered
 from lightning_seqpar.models.heads import HeadSettings, install_heads
 from lightning_seqpar.models.litgpt_attention import adapt_litgpt
-from lightning_seqpar.models.names import called_models, match_modules, plain_name
+from lightning_seqpar.models.names import called_models, match_modules
 from lightning_seqpar.models.plan import Gather, PlanEntry, Split, Stack, Whole, gather_output, run_split
 from lightning_seqpar.models.step_models import StepModel
 from lightning_seqpar.models.torch_modules import ATTENTION_OVERRIDES, adapt_torch_modules
@@ -29,6 +28,7 @@ from lightning_seqpar.step.scope import WHOLE, Override, Step, run_with
 from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.step.wrappers import fsdp_modules, plain_name
 
 
 def transformers_models(root: nn.Module) -> list[Any]:
@@ -73,7 +73,7 @@ class Installation:
             raise TypeError(
                 f"`context_parallel_plan()` maps to Attention, Stack, Split, Gather or Whole, not to {unknown[0]!r}."
             )
-        has_fsdp = any(isinstance(module, FSDPModule) for module in root.modules())
+        has_fsdp = bool(fsdp_modules(root))
         self.mesh = replace(self.mesh, frees_weights=has_fsdp or self.updates_in_step)
 
         # Wrappers that are put on later run first. These belong inside a block's.

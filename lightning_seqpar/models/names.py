@@ -7,21 +7,11 @@ from typing import TypeVar
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
+from lightning_seqpar.step.wrappers import plain_name, unwrapped
+
 T = TypeVar("T")
 
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-
-
-def plain_name(name: str) -> str:
-    """A module's or parameter's name without the wrappers of ``torch.compile`` and activation checkpointing."""
-    return ".".join(part for part in name.split(".") if part not in _WRAPPED)
-
-
-def unwrapped(module: nn.Module) -> nn.Module:
-    """The module inside those wrappers."""
-    inner = next((module._modules[name] for name in _WRAPPED if name in module._modules), None)
-    return module if inner is None else unwrapped(inner)
 
 
 def match_modules(root: nn.Module, plan: Mapping[str, T], source: str) -> Iterator[tuple[str, nn.Module, T]]:

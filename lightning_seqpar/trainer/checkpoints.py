@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from lightning_seqpar.distributed.collectives import broadcast_object, group_rank
 from lightning_seqpar.layout.tree import leaves, map_tensors, rebuild
 from lightning_seqpar.model_parallel.sharding import own_part
-from lightning_seqpar.models.names import plain_name
+from lightning_seqpar.step.wrappers import plain_name
 
 # Of everything that this library adds to a checkpoint.
 FORMAT_VERSION = 1

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
@@ -32,6 +31,7 @@ from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor
+from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import checkpoints, precision, private
 from lightning_seqpar.trainer.agreement import Status, agree, fingerprint
 from lightning_seqpar.trainer.data_ranks import DataRanks
@@ -124,7 +124,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
     def setup_module(self, module: nn.Module) -> Any:
         holder, has_own_fsdp = (
             nn.ModuleDict({"model": module}),
-            any(isinstance(x, FSDPModule) for x in module.modules()),
+            bool(fsdp_modules(module)),
         )
         if self._shards_parameters or has_own_fsdp:
             gathered = precision.autocast_dtype(self.precision) if self.fsdp else None

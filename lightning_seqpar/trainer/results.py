@@ -31,43 +31,43 @@ def _asked_for(step: Step) -> list[Shard]:
     return [shard for shard in step.shards if shard.is_local]
 
 
-def _has_shape_of(shard: Shard, x: Any) -> bool:
-    rows, local = shard.layout.local_shape
-    return isinstance(x, Tensor) and (x.shape[:2] == (rows, local) or x.shape[:1] == (rows * local,))
+def _is_known_shard(shard: Shard, x: Any) -> bool:
+    """A batch's field, or a per-token result of the library's."""
+    return isinstance(x, Tensor) and (shard.holds(x) or x in shard.results)
 
 
 def whole_predictions(step: Step, output: Any) -> Any:
-    """Put back into whole rows what is known to be a shard: a batch's field, or a result of the library's."""
+    """Put what is known to be a shard back into whole rows."""
 
     def whole(x: Tensor) -> Tensor:
         for shard in _asked_for(step):
             if (original := shard.original(x)) is not None:
                 return original
-            if shard.holds(x) or x in shard.results:
+            if _is_known_shard(shard, x):
                 return shard.gather(gather(x))
-        is_whole = any(x is each for each in step.whole_inputs)
-        for shard in () if is_whole else _asked_for(step):
-            if x.ndim > 1 and _has_shape_of(shard, x) and not shard.layout.keeps_shape and not shard.has_pooled:
-                raise ShardingMismatchError(
-                    f"A prediction of shape {tuple(x.shape)} looks like a shard. Return `self.gather_sequence(x)`."
-                )
+        is_whole = x.ndim == 0 or any(x is each for each in step.whole_inputs)
+        # A step that has neither gathered nor pooled cannot have made anything of whole sequences.
+        if not is_whole and any(not shard.layout.keeps_shape and not shard.has_pooled for shard in _asked_for(step)):
+            raise ShardingMismatchError(
+                f"A prediction of shape {tuple(x.shape)} was made in a step that never left its shard. Return "
+                "`self.gather_sequence(x)`, or pool with `self.sequence_sum`."
+            )
         return x
 
     return map_tensors(output, whole)
 
 
-def require_equal_results(step: Step, name: str, output: Any, logged: Mapping[str, Any]) -> None:
+def require_equal_results(step: Step, name: str, output: Any, logged: Mapping[str, Any], *, is_read: bool) -> None:
     """In a step on shards, nothing else can notice a mean, a shift or a count that has been taken within a shard."""
     shards, mesh = _asked_for(step), step.mesh
     if not shards or mesh.rendezvous is None:
         return
-    values = {"returns" + "".join(f" [{key!r}]" for key in path): x for path, x in leaves(output)}
-    if name != "predict_step":
-        values = {
-            key: x
-            for key, x in values.items()
-            if not any(x.ndim > 1 and _has_shape_of(shard, x) for shard in shards if isinstance(x, Tensor))
-        }
+    values = {
+        "returns" + "".join(f" [{key!r}]" for key in path): x
+        for path, x in leaves(output)
+        # Lightning itself reads only the loss.
+        if (is_read or getattr(x, "ndim", 0) == 0) and not any(_is_known_shard(shard, x) for shard in shards)
+    }
     values |= {f"logs as {key!r}": x for key, x in logged.items()}
     own = describe_values({key: repr(x) if isinstance(x, int | float) else gather(x) for key, x in values.items()})
     if not mesh.rendezvous.agrees(f"the end of `{name}`", repr(own)):

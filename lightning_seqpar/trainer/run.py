@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
-from torch.distributed.fsdp import FSDPModule
 
 from lightning_seqpar.distributed.collectives import gather_objects, group_rank, group_size
 from lightning_seqpar.layout.batch import BatchSpec
@@ -28,6 +27,7 @@ from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.weighting import LossWeigher, Mean
+from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import private
 from lightning_seqpar.trainer.accumulation import AccumulationWindow, ReadAhead, is_last_batch, plausible_counts
 from lightning_seqpar.trainer.agreement import Status, agree, fingerprint, require_even
@@ -84,7 +84,7 @@ class TrainerRun:
         if self._installation is not None:
             self._installation.swaps.undo()
         module, strategy = self.module, self.strategy
-        has_fsdp = any(isinstance(each, FSDPModule) for each in module.modules())
+        has_fsdp = bool(fsdp_modules(module))
         self._installation = Installation(
             module,
             self.mesh,
@@ -179,10 +179,10 @@ class TrainerRun:
             step.weigher.settle(output.get("loss") if isinstance(output, Mapping) else output)
         if name == "predict_step":
             output = whole_predictions(step, output)
-        output = ordinary_results(output, is_read=name == "predict_step" or has_batch_hook(self.trainer, "end"))
+        is_read = name == "predict_step" or has_batch_hook(self.trainer, "end")
         if step.settings.verify:
-            require_equal_results(step, name, output, self._logged)
-        return output
+            require_equal_results(step, name, output, self._logged, is_read=is_read)
+        return ordinary_results(output, is_read=is_read)
 
     def _report(self, step: Step) -> None:
         installation, shards = self.installation, step.local_shards

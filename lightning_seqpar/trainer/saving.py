@@ -8,7 +8,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.optim import Optimizer
 from typing_extensions import override
 
-from lightning_seqpar.models.names import plain_name
+from lightning_seqpar.step.wrappers import plain_name
 from lightning_seqpar.trainer import checkpoints, private
 
 

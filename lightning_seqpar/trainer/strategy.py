@@ -14,7 +14,6 @@ from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 from typing_extensions import override
 
@@ -26,6 +25,7 @@ from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
 from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
+from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import loaders, private
 from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
@@ -104,7 +104,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
     def has_own_fsdp(self) -> bool:
         """Whether the module has called ``fully_shard`` itself."""
         module = self.lightning_module
-        return self.fsdp is not True and module is not None and any(isinstance(x, FSDPModule) for x in module.modules())
+        return self.fsdp is not True and module is not None and bool(fsdp_modules(module))
 
     @override
     def make_launcher(self) -> Any:

@@ -5,13 +5,13 @@ from dataclasses import replace
 from torch import nn
 
 from lightning_seqpar.layout.tree import Path
+from lightning_seqpar.step.wrappers import plain_name
 from lightning_seqpar.verify.tokenwise import Difference, Form, Watcher, first_difference
 from lightning_seqpar.verify.trial import Cut, Subject, Trace, run_trial, spread
 
 
 def full_name(subject: Subject, name: str) -> str:
-    parts = f"{subject.name}.{name}".split(".")
-    return ".".join(part for part in parts if part not in ("", "_orig_mod", "_checkpoint_wrapped_module"))
+    return plain_name(f"{subject.name}.{name}").strip(".")
 
 
 def explain(subject: Subject, cuts: dict[Path, Cut], form: Form, short: Trace, found: Difference, count: int) -> str:

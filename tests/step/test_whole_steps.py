@@ -271,11 +271,22 @@ class OnShards(fitting.Base):
             self.log("value", self.tokens)
         elif self.line == "a logged mean":
             self.log("value", output.logits.mean())
-        return {"loss": output.logits.mean() if self.line == "a returned mean" else output.loss}
+        own = {"best": output.logits.argmax(-1)} if self.line == "a returned shard" else {}
+        return {
+            "loss": output.logits.mean() if self.line == "a returned mean" else output.loss,
+            "logits": output.logits,
+            **own,
+        }
+
+    def on_test_batch_end(self, outputs, batch, batch_idx):
+        self.outputs = outputs
 
     def predict_step(self, batch, batch_idx):
         logits = self.model(**batch).logits
         results = {"a pooled shard": logits.mean(1), "an undeclared shard": logits.argmax(-1)}
+        results["a shard that is equal on all ranks"] = torch.zeros_like(logits).transpose(1, 2)
+        if self.line == "a mean beside a gather":
+            return logits.mean(1), self.gather_sequence(logits)
         if self.line in results:
             return results[self.line]
         return logits, batch["input_ids"], self.gather_sequence(logits.argmax(-1))
@@ -291,7 +302,10 @@ def on_shards(line, stage):
         ("a logged mean", "test", "logs as 'value' differs between the ranks"),
         ("a returned mean", "test", "returns ['loss'] differs between the ranks"),
         ("a metric", "test", "set its `process_group`"),
-        ("a pooled shard", "predict", "`predict_step` returns differs"),
+        ("a returned shard", "test", "returns ['best'] differs between the ranks"),
+        ("a pooled shard", "predict", "never left its shard"),
+        ("a shard that is equal on all ranks", "predict", "never left its shard"),
+        ("a mean beside a gather", "predict", "`predict_step` returns [0] differs"),
         ("an undeclared shard", "predict", "Return `self.gather_sequence(x)`"),
     ],
 )

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import AutoConfig, PreTrainedModel
 
 from lightning_seqpar.layout.reach import Window
-from lightning_seqpar.models.names import plain_name
+from lightning_seqpar.step.wrappers import plain_name
 
 
 def outermost_models(root: nn.Module) -> Iterator[Any]:

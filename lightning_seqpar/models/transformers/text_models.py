@@ -18,7 +18,6 @@ from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.models.blocks import possible_blocks
 from lightning_seqpar.models.gathered import run_gathered
-from lightning_seqpar.models.names import unwrapped
 from lightning_seqpar.models.transformers import positions
 from lightning_seqpar.models.transformers.anatomy import backbones, by_name, submodels
 from lightning_seqpar.models.transformers.attention_interface import our_attention, run_attention_module
@@ -32,6 +31,7 @@ from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Shard, WholeRows
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor, gather
+from lightning_seqpar.step.wrappers import unwrapped
 
 
 def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
