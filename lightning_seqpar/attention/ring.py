@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -163,10 +164,17 @@ def _backward(
     return [each.result() for each in own]
 
 
+@contextmanager
+def _plain_torch(device: torch.device) -> Iterator[None]:
+    """Kernels choose their own dtypes, and a torch function mode would only slow their many small calls down."""
+    with torch.autocast(device.type, enabled=False), torch._C.DisableTorchFunction():
+        yield
+
+
 class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        with torch.autocast(q.device.type, enabled=False):
+        with _plain_torch(q.device):
             out, lse, ctx.kernels = _forward(ring, q, k, v, sinks)
         ctx.ring = ring
         ctx.save_for_backward(q, k, v, sinks, out, lse)
@@ -177,7 +185,7 @@ class _RingAttention(torch.autograd.Function):
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         q, k, v, sinks, out, lse = ctx.saved_tensors
         dsinks = None
-        with torch.autocast(q.device.type, enabled=False):
+        with _plain_torch(q.device):
             gradients = _backward(ctx.ring, ctx.kernels, q, k, v, out, lse, _dense_heads(dout))
             if sinks is not None:
                 pull = (dout.to(lse.dtype) * out).sum(-1)

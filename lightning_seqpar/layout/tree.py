@@ -12,6 +12,8 @@ Path = tuple[Any, ...]
 
 
 def _children(node: Any) -> dict[Any, Any] | None:
+    if node is None or isinstance(node, Tensor):
+        return None
     if isinstance(node, Mapping):
         return dict(node.items())
     if dataclasses.is_dataclass(node) and not isinstance(node, type):

@@ -1,8 +1,8 @@
 """Giving code that activation checkpointing reruns the scope that it first ran in.
 
 A scope belongs to a thread, and backward runs after the step has returned, perhaps on another thread. So a step logs
-each change of scope with autograd's running number for new nodes. If checkpointed code asked for its scope, every node
-then gets hooks that enter the scope in which the node was made.
+each change of scope with autograd's running number for new nodes. If checkpointed code asked for its scope, the nodes
+that can rerun it get hooks that enter the scope in which they were made.
 """
 
 import functools
@@ -48,9 +48,17 @@ def _tie(step: Step, outputs: Any) -> None:
         index = bisect_right(starts, node._sequence_nr()) - 1
         if index >= 0:
             node.metadata["seqpar"] = True
-            node.register_prehook(reentries[index].enter)
-            node.register_hook(reentries[index].leave)
+            if _may_recompute(node.__class__):
+                node.register_prehook(reentries[index].enter)
+                node.register_hook(reentries[index].leave)
             nodes += [earlier for earlier, _ in node.next_functions]
+
+
+@functools.cache
+def _may_recompute(kind: type) -> bool:
+    """Reading a saved tensor starts a recomputation. The nodes of torch's own operators list those that they save."""
+    is_operators = kind.__module__ == "builtins" and kind.__name__[-1].isdigit()
+    return not is_operators or any(name.startswith("_raw_saved_") for name in dir(kind))
 
 
 @functools.cache
