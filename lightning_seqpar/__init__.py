@@ -26,10 +26,10 @@ from lightning_seqpar.step.scope import current_shard
 from lightning_seqpar.step.sdpa import scaled_dot_product_attention
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.trainer.accelerator import NPUAccelerator
-from lightning_seqpar.trainer.checkpoints import consolidate_checkpoint
 from lightning_seqpar.trainer.mixins import ChunkedLossMixin, ContextParallelAttentionMixin, SequenceParallelMixin
 from lightning_seqpar.trainer.monitor import SequenceParallelMonitor
 from lightning_seqpar.trainer.rng_callback import RNGSyncCallback
+from lightning_seqpar.trainer.shard_folders import consolidate_checkpoint
 from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 
 __all__ = [

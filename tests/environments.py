@@ -45,5 +45,5 @@ class Environment:
 
     def output(self, *words, **options):
         result = self.run(*words, **options)
-        assert result.returncode == 0, result.stdout + result.stderr
+        assert result.returncode == 0, f"{result.stdout}{result.stderr}\nExit status {result.returncode}"
         return result.stdout + result.stderr

@@ -5,6 +5,7 @@ import importlib
 import multiprocessing
 import os
 import pickle
+import signal
 import sys
 import tempfile
 import time
@@ -26,7 +27,8 @@ IS_SIMULATED = False
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
-_pools = {}
+# The most recently used last. A rank holds some hundred megabytes.
+_pools, _RANKS_KEPT = {}, 16
 
 
 class RankError(Exception):
@@ -73,8 +75,10 @@ def _message_of(function, args, kwargs):
 
 def _call(world_size, function, args, kwargs, timeout, patience):
     key = world_size, IS_SIMULATED
-    if key not in _pools:
-        _pools[key] = _start(world_size)
+    _pools[key] = _pools.pop(key, None) or _start(world_size)
+    while sum(map(len, _pools.values())) > _RANKS_KEPT:
+        _stop(next(iter(_pools)))
+    _signal(key, signal.SIGCONT)
     pipes = [pipe for _, pipe in _pools[key]]
     outcomes, deadline = {}, time.monotonic() + timeout
     try:
@@ -94,7 +98,14 @@ def _call(world_size, function, args, kwargs, timeout, patience):
         # After a failure the group may be in the middle of a collective.
         if len(outcomes) < world_size or not all(ok for ok, _ in outcomes.values()):
             _stop(key)
+        # Each gloo group of an idle rank polls, and together they would take a core from the ranks that work.
+        _signal(key, signal.SIGSTOP)
     return outcomes
+
+
+def _signal(key, number):
+    for process, _ in _pools.get(key, []):
+        os.kill(process.pid, number)
 
 
 def _start(world_size):

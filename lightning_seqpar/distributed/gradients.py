@@ -1,7 +1,8 @@
 """Gradients of a model whose parameters are partly sharded."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -42,35 +43,62 @@ def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
     return raw_all_reduce(torch.stack(squares).sum(), world).sqrt()
 
 
+def used_on_any_rank(is_used: dict[Tensor, bool], group: Group) -> dict[Tensor, bool]:
+    """For each parameter, from this rank's own answers."""
+    if group is None or not is_used:
+        return is_used
+    own = np.array(list(is_used.values()), dtype=np.int32)
+    counts = raw_all_reduce(to_device(own, local(next(iter(is_used))).device), group)
+    # A rank that has used them all need not wait for the answer.
+    return is_used if own.all() else dict(zip(is_used, map(bool, counts.tolist()), strict=True))
+
+
 @torch.no_grad()
 def reduce_gradients(parameters: list[Tensor], group: Group, *, mean: bool) -> None:
     """Sum or average the gradients over a group, in a few large messages."""
-    if group is None or not parameters:
+    if group is None:
         return
-    # A parameter that only some ranks have used must still take part on all.
-    used = np.array([parameter.grad is not None for parameter in parameters], dtype=np.int32)
-    counts = raw_all_reduce(to_device(used, local(parameters[0]).device), group)
-    gradients = []
-    # A rank that has every gradient need not wait for the answer.
-    for parameter, count in zip(parameters, used if used.all() else counts.tolist(), strict=True):
-        if count:
-            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            gradients.append(local(parameter.grad))
-    for bucket in _buckets(gradients):
-        flat = torch.cat([gradient.flatten() for gradient in bucket])
+
+    def reduce(flat: Tensor) -> None:
         dist.all_reduce(flat.div_(group.size()) if mean else flat, group=group)
-        for gradient, part in zip(bucket, flat.split([gradient.numel() for gradient in bucket]), strict=True):
-            gradient.copy_(part.view_as(gradient))
+
+    gradients: dict[Tensor, Tensor] = {}
+    # A parameter that only some ranks have used must still take part on all.
+    for parameter, is_used in used_on_any_rank({x: x.grad is not None for x in parameters}, group).items():
+        if is_used:
+            parameter.grad = own = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            gradients[parameter] = own.to_dense() if own.is_sparse else local(own)
+    _in_flat_messages(list(gradients.values()), reduce)
+    for parameter, total in gradients.items():
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = total.to_sparse(parameter.grad.sparse_dim())
 
 
-def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-    for dtype in dict.fromkeys(x.dtype for x in tensors):
-        bucket: list[Tensor] = []
-        size = 0
-        for x in (x for x in tensors if x.dtype == dtype):
-            if bucket and size + x.nbytes > _BUCKET_BYTES:
-                yield bucket
-                bucket, size = [], 0
-            bucket.append(x)
-            size += x.nbytes
-        yield bucket
+def broadcast_tensors(tensors: list[Tensor], group: Group) -> None:
+    """Overwrite them with those of the group's first rank. A graph that has saved one stays valid."""
+    if group is not None:
+        _in_flat_messages(
+            [x.data for x in tensors if x.numel()],
+            lambda flat: dist.broadcast(flat.view(torch.uint8), group=group, group_src=0),
+        )
+
+
+def _in_flat_messages(tensors: list[Tensor], collective: Callable[[Tensor], object]) -> None:
+    for bucket in in_buckets(tensors, _BUCKET_BYTES):
+        flat = torch.cat([x.flatten() for x in bucket])
+        collective(flat)
+        for x, part in zip(bucket, flat.split([x.numel() for x in bucket]), strict=True):
+            x.copy_(part.view_as(x))
+
+
+def in_buckets(tensors: list[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Lists of one dtype and about ``limit`` bytes, each as soon as it is full."""
+    filling: dict[torch.dtype, list[Tensor]] = {}
+    sizes: Counter[torch.dtype] = Counter()
+    for x in tensors:
+        filling.setdefault(x.dtype, []).append(x)
+        sizes[x.dtype] += x.numel() * x.itemsize // shard_count(x)
+        if sizes[x.dtype] >= limit:
+            del sizes[x.dtype]
+            yield filling.pop(x.dtype)
+    yield from filling.values()

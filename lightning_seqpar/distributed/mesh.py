@@ -24,10 +24,12 @@ class Mesh:
     """
 
     data: Group = None
-    # Attention's own communicator. On one that DDP or FSDP also used, K/V would queue behind gradients.
+    # Attention's own communicator. On one that also carried gradients, K/V would queue behind them.
     context: Group = None
     tensor: Group = None
     data_context: Group = None
+    # The same ranks, for gradients that are sent during backward. Ranks may send those at different points of it.
+    gradients: Group = None
     # The context x tensor ranks, which all read the same batch.
     peers: Group = None
     device_mesh: DeviceMesh | None = None
@@ -120,10 +122,14 @@ def build_mesh(
     mesh = _build_mesh(dist.group.WORLD, device, shape, shard_size or replicas, timeout)
     if mesh.context is None:
         return mesh
-    prefix = f"seqpar/{broadcast_object(uuid.uuid4().hex, mesh.context)}"
-    store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-    patience = timeout or dist.default_pg_timeout
+    store, patience = new_store(mesh.context), timeout or dist.default_pg_timeout
     return replace(mesh, rendezvous=Rendezvous(store, mesh.context_rank, mesh.context_size, patience))
+
+
+def new_store(group: Group) -> dist.Store:
+    """An empty part of the job's key-value store, for the ranks of a group."""
+    prefix = f"seqpar/{broadcast_object(uuid.uuid4().hex, group)}"
+    return dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
 
 # Process groups hold sockets and device memory until the job ends, so later Trainers reuse them.
@@ -160,11 +166,13 @@ def _build_mesh(
             dist.distributed_c10d._set_pg_timeout(timeout, group)  # type: ignore[arg-type]
 
     rings = device_mesh.mesh.transpose(1, 2).flatten(0, 1).tolist()
+    copies = device_mesh.mesh.flatten(0, 1).T.tolist()
     groups = {
         "data": device_mesh.get_group("data"),
         "context": dist.new_subgroups_by_enumeration(rings, timeout, group_desc="seqpar_attention")[0],
         "tensor": device_mesh.get_group("tensor"),
         "data_context": replicas.get_group(),
+        "gradients": dist.new_subgroups_by_enumeration(copies, timeout, group_desc="seqpar_gradients")[0],
         "peers": peers.get_group(),
     }
     in_use = {name: group for name, group in groups.items() if group.size() > 1}

@@ -1,56 +1,140 @@
-"""The gradient reductions that FSDP does not do."""
+"""Keeping a module's replicas equal: the reductions around each backward, for whatever is trainable then."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
-from lightning_seqpar.distributed.gradients import local, reduce_gradients
+from lightning_seqpar.distributed.buckets import OverlappedMean
+from lightning_seqpar.distributed.gradients import broadcast_tensors, local, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
+from lightning_seqpar.model_parallel.fsdp_gradients import reducing_alike, sharded_parameters
 from lightning_seqpar.model_parallel.tensor_plan import summed_slots
 from lightning_seqpar.step.wrappers import fsdp_modules
 
 
 class GradientSync:
-    """They run after the last backward of an optimizer step."""
+    """Takes DDP's place on every mesh. DDP settles at its start which parameters it averages.
 
-    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
-        self.mesh, self.is_blocked, self._is_summed = mesh, False, False
-        self.fsdp_modules = fsdp_modules(module)
+    Args:
+        module: Already sharded, if it will be.
+        mesh: This rank's groups.
+        options: DDP's, of which ``bucket_cap_mb`` and ``broadcast_buffers`` have a meaning here.
+        hook: A DDP communication hook, with its state bound.
+    """
+
+    def __init__(self, module: nn.Module, mesh: Mesh, options: Mapping[str, Any], hook: Callable | None = None) -> None:
+        self.module, self.mesh, self.fsdp_modules = module, mesh, fsdp_modules(module)
+        self._shares_buffers = options.get("broadcast_buffers") is not False
+        size = int((options.get("bucket_cap_mb") or 25) * 2**20)
+        self._mean = None if mesh.gradients is None else OverlappedMean(mesh.gradients, size, hook)
+        self._is_blocked = self._is_running = False
+        # Those that have been trainable in a backward since the last reduction.
+        self._due: set[Tensor] = set()
+        # The optimizers that have stepped since then. None before the first reduction.
+        self._stepped: set[Optimizer] | None = None
+        self._summed: set[Tensor] = set()
         self.release_parameters()
-        self.replicated = [parameter for parameter in module.parameters() if _mesh_dims(parameter) <= {"tensor"}]
-        marked = {id(p): p for p in (owner._parameters[name] for owner, name in summed_slots(module)) if p is not None}
-        # DTensor reduces the gradient of whatever it has placed on the tensor mesh.
-        self.summed: list[Tensor] = [p for p in marked.values() if mesh.tensor and "tensor" not in _mesh_dims(p)]
 
     def release_parameters(self) -> None:
+        """Return parameters that FSDP has kept whole after a forward to their shards."""
         for module in self.fsdp_modules:
             module.reshard()
 
-    @torch.no_grad()
-    def before_backward(self) -> None:
-        # Under manual optimization a backward may add to gradients that have been summed already.
-        for parameter in self.summed if self._is_summed else ():
+    def _without_ignored(self, named: Iterator[tuple[str, Any]]) -> dict[str, Tensor]:
+        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
+        return {name: x for name, x in named if name not in ignored}
+
+    def parameters(self) -> dict[str, Tensor]:
+        """By name, as the optimizers hold them."""
+        sharded = sharded_parameters(self.fsdp_modules)
+        return self._without_ignored((name, sharded.get(x, x)) for name, x in self.module.named_parameters())
+
+    def _saved_buffers(self) -> list[Tensor]:
+        """The others are derived ones, such as rotary tables that follow each data rank's own batch."""
+        owners = self.module.modules()
+        derived = {owner._buffers.get(name) for owner in owners for name in owner._non_persistent_buffers_set}
+        buffers = self._without_ignored(self.module.named_buffers()).values()
+        return [x for x in buffers if x not in derived and not isinstance(x, DTensor)]
+
+    def share_weights(self) -> None:
+        """Give a module that is not sharded the first rank's."""
+        broadcast_tensors([*self.parameters().values(), *self._saved_buffers()], self.mesh.data_context)
+
+    @contextmanager
+    def blocked(self) -> Iterator[None]:
+        """Inside, gradients only add up."""
+        was_blocked, self._is_blocked = self._is_blocked, True
+        try:
+            yield
+        finally:
+            self._is_blocked = was_blocked
+
+    def run(self, backward: Callable, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that runs a backward."""
+        with self.backward():
+            return backward(*args, **kwargs)
+
+    @contextmanager
+    def backward(self) -> Iterator[None]:
+        """Run a backward inside, on every rank."""
+        if self._is_running:
+            yield
+            return
+        self._is_running = True
+        try:
+            with self._reducing():
+                with reducing_alike(self.fsdp_modules, self.mesh.data_context):
+                    yield
+                self.release_parameters()
+        finally:
+            self._is_running = False
+
+    @contextmanager
+    def _reducing(self) -> Iterator[None]:
+        everything = self.parameters().values()
+        self._due.update(x for x in everything if x.requires_grad)
+        due = [x for x in everything if x in self._due]
+        for parameter in self._summed & self._due:
+            # Under manual optimization a backward may add to gradients that have been summed already.
             if parameter.grad is not None:
-                local(parameter.grad).div_(self.mesh.tensor_size)
-        self._is_summed = False
+                local(parameter.grad).detach().div_(self.mesh.tensor_size)
+        self._summed -= self._due
+        if self._is_blocked or not due:
+            yield
+            return
+        replicated = [x for x in due if mesh_dims(x) <= {"tensor"}]
+        with nullcontext() if self._mean is None else self._mean.of(replicated):
+            yield
+            for parameter in replicated:
+                if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
+                    parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
+        if self.mesh.tensor is not None:
+            marked = {owner._parameters[name] for owner, name in summed_slots(self.module)}
+            # DTensor reduces the gradient of whatever it has placed on the tensor mesh.
+            summed = [x for x in due if x in marked and "tensor" not in mesh_dims(x)]
+            reduce_gradients(summed, self.mesh.tensor, mean=False)
+            self._summed.update(summed)
+        if self._shares_buffers:
+            broadcast_tensors(self._saved_buffers(), self.mesh.data_context)
+        self._due, self._stepped = set(), set()
 
-    def then(self, post_backward: Callable, *args: Any) -> Any:
-        self.release_parameters()
-        if not self.is_blocked:
-            self.sum_over_tensor_group()
-            reduce_gradients([p for p in self.replicated if p.requires_grad], self.mesh.data_context, mean=True)
-            self._is_summed = True
-        return post_backward(*args)
-
-    def sum_over_tensor_group(self) -> None:
-        for parameter in self.replicated:
-            if isinstance(parameter, DTensor) and isinstance(parameter.grad, DTensor):
-                parameter.grad = parameter.grad.redistribute(placements=parameter.placements)
-        reduce_gradients([p for p in self.summed if p.requires_grad], self.mesh.tensor, mean=False)
+    def before_step(self, optimizer: Optimizer) -> None:
+        """Average gradients that no backward has: blocked ones, or those that were assigned by hand."""
+        if self._due:
+            with torch.no_grad(), self._reducing():
+                pass
+        elif self._stepped is None or optimizer in self._stepped:
+            stepped = {x for group in optimizer.param_groups for x in group["params"]}
+            own = [x for x in self.parameters().values() if x in stepped and mesh_dims(x) <= {"tensor"}]
+            reduce_gradients(own, self.mesh.data_context, mean=True)
+        if self._stepped is not None:
+            self._stepped.add(optimizer)
 
 
-def _mesh_dims(x: Tensor) -> set[str]:
+def mesh_dims(x: Tensor) -> set[str]:
     return set(x.device_mesh.mesh_dim_names or ["unnamed"]) if isinstance(x, DTensor) else set()

@@ -10,7 +10,6 @@ from torch import Tensor
 from typing_extensions import override
 
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
-from lightning_seqpar.trainer.checkpoints import gather_tensors, plain_state_dict
 from lightning_seqpar.trainer.mixins import SequenceParallelMixin
 from lightning_seqpar.trainer.private import attached_trainer
 
@@ -121,11 +120,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model, and the data module's tokenizer, for `from_pretrained`. Every rank must call this."""
-        state, trainer = gather_tensors(plain_state_dict(self.model)), attached_trainer(self)
-        if self.global_rank == 0:
-            self.model.save_pretrained(folder, state_dict=state)
-            tokenizer = getattr(getattr(trainer, "datamodule", None), "loaded_tokenizer", None)
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-        if trainer is not None:
-            trainer.strategy.barrier()
+        tokenizer = getattr(getattr(attached_trainer(self), "datamodule", None), "loaded_tokenizer", None)
+        if tokenizer is not None and self.global_rank == 0:
+            tokenizer.save_pretrained(folder)
+        self.export_pretrained(self.model, folder)

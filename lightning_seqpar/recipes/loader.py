@@ -58,8 +58,6 @@ class PredictionLoader(RowLoader):
 class TrainingLoader(RowLoader):
     """Rows in an order that depends on the seed and the epoch alone, from a position that can be saved."""
 
-    resumes_on_any_data_size = True
-
     def __init__(
         self,
         rows: Rows,
@@ -154,8 +152,34 @@ class TrainingLoader(RowLoader):
         self._epoch, self._position, self._resuming = state["epoch"], state["position"], True
         self._unaligned = state if self.trainer is not None else None
 
+    def resume_at(self, state: Mapping[str, Any], epoch: int, batches: int | None, is_exhausted: bool) -> int | None:
+        """Go on after so many batches of the run that saved `state`, or for None with the next epoch.
+
+        The mixins call this, since they know the position. Returns the batch count for this run's rows per step.
+        """
+        self.load_state_dict(state)
+        if batches is None:
+            self._epoch, self._position = self._epoch + bool(self._position), 0
+        else:
+            self._position -= (state["batches"] - batches) * state["rows_per_step"]
+        self._unaligned, self._resuming, self._epoch_shift = None, not is_exhausted, self._epoch - epoch
+        if batches is None or self.trainer is None or state["rows_per_step"] == self.rows_per_step:
+            return batches
+        return self._batches_done(self.trainer, state, is_exhausted)
+
+    def _batches_done(self, trainer: Trainer, state: Mapping[str, Any], finished: bool) -> int:
+        limit = int(trainer.num_training_batches)
+        done = limit if finished else len(self) - self._steps_from(self._position)
+        if not finished and done >= limit:
+            raise ValueError(
+                f"The checkpoint is {self._position} rows into its epoch. At {self.rows_per_step} rows a step, that is "
+                f"past the {limit} batches that `limit_train_batches` allows. Raise the limit, or resume with "
+                f"{state['rows_per_step']} rows a step (`batch_size` times the data-parallel size)."
+            )
+        return done
+
     def _align(self, trainer: Trainer, state: Mapping[str, Any]) -> None:
-        """Make the position and Lightning's restored batch counter agree.
+        """For a module without a mixin: make the position and Lightning's restored batch counter agree.
 
         Lightning ends an epoch when its counter reaches the loader's length, and reads that length once for the whole
         run. So when a step has another number of rows than before, it is the counter that has to move.
@@ -178,16 +202,4 @@ class TrainingLoader(RowLoader):
             loop.restarting = True
         if state["rows_per_step"] == self.rows_per_step or not loop.restarting:
             return
-        limit = int(trainer.num_training_batches)
-        done = limit if finished else len(self) - self._steps_from(self._position)
-        if not finished and done >= limit:
-            raise ValueError(
-                f"The checkpoint is {self._position} rows into its epoch. At {self.rows_per_step} rows a step, that is "
-                f"past the {limit} batches that `limit_train_batches` allows. Raise the limit, or resume with "
-                f"{state['rows_per_step']} rows a step (`batch_size` times the data-parallel size)."
-            )
-        shift = done - counter.processed
-        counter.ready += shift
-        counter.started += shift
-        counter.processed += shift
-        counter.completed += shift
+        counter.increment_by(self._batches_done(trainer, state, finished) - counter.processed)

@@ -1,6 +1,7 @@
 """The default generators of torch, Python and NumPy, taken together."""
 
 import random
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,6 +21,13 @@ def ambient_state(device: torch.device) -> dict[str, Any]:
         "python": random.getstate(),
         "numpy": (kind, np.asarray(keys).tolist(), *rest),
     }
+
+
+def ambient_checksum(device: torch.device) -> int:
+    _, keys, *rest = np.random.get_state(legacy=True)
+    parts = [get_state(CPU).numpy(), get_state(device).numpy(), np.asarray(keys)]
+    # Python hashes a tuple of integers alike in every process.
+    return zlib.crc32(repr(([zlib.crc32(part.data) for part in parts], rest, hash(random.getstate()[1]))).encode())
 
 
 def set_ambient_state(state: dict[str, Any], device: torch.device) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_seqpar.distributed.collectives import all_reduce, raw_all_reduce
 from lightning_seqpar.layout.host import HostCopies
@@ -29,7 +30,7 @@ def run_step(step: Step, body: Callable[[], Any]) -> Any:
         # The graph's hooks hold the step, and Python cannot collect a cycle that runs through the graph.
         step.scope_log.clear()
         step.whole_inputs.clear()
-        step.host, step.weigher = HostCopies(), None
+        step.host, step.weigher, step.reducing = HostCopies(), None, None
         for shard in step.shards:
             shard.forget_graphs()
 
@@ -56,6 +57,9 @@ def _backward(function: Callable, outputs: Any, *args: Any, **kwargs: Any) -> An
         if scope.step.weigher is not None:
             scope.step.weigher.settle(outputs)
         _before_backward(scope.step, outputs)
+        if scope.step.reducing is not None and not scope.is_whole:
+            with scope.step.reducing():
+                return function(outputs, *args, **kwargs)
     return function(outputs, *args, **kwargs)
 
 
@@ -66,6 +70,11 @@ def _grad(function: Callable, outputs: Any, inputs: Any, *args: Any, **kwargs: A
         return function(outputs, inputs, *args, **kwargs)
     mesh = scope.step.mesh
     is_sharded = mesh.context is not None and bool(scope.step.local_shards)
+    if any(isinstance(x, DTensor) or (mesh.tensor is not None and isinstance(x, nn.Parameter)) for x in inputs):
+        raise NotImplementedError(
+            "`torch.autograd.grad` cannot differentiate by parameters under FSDP or tensor parallelism, whose "
+            "gradients are put together only in a backward pass. Call `backward` and read `.grad`."
+        )
     if is_sharded and scope.is_local and not all(isinstance(x, nn.Parameter) for x in inputs):
         raise NotImplementedError(
             "In a step on shards, `torch.autograd.grad` cannot tell whether a tensor is a shard. Differentiate by "

@@ -38,6 +38,8 @@ class Step:
     is_training: bool = False
     # Gives a micro-batch's mean loss its share of the optimizer step. Set in training only.
     weigher: "LossWeigher | None" = None
+    # Entered around a backward pass that the step starts itself.
+    reducing: Callable[[], AbstractContextManager] | None = None
 
     # One for each set of sequences in the batch. Unless the step asked for shards, each stands for whole rows.
     shards: list[Shard] = field(default_factory=list)

@@ -38,6 +38,7 @@ class ReadAhead:
     def __init__(self, trainer: Trainer) -> None:
         self.loop: Any = trainer.fit_loop
         self._states: dict[int, list[Any]] = {}
+        self._pulled: int | None = None
 
     def peek(self, count: int) -> list[Any]:
         fetcher = private.fetcher_of(self.loop)
@@ -63,18 +64,25 @@ class ReadAhead:
         fetcher = private.fetcher_of(self.loop)
         assert fetcher is not None
         pulled = fetcher.fetched + len(getattr(fetcher.iterator, "buffer", ()))
+        self._pulled = pulled + 1
         done = self.loop.epoch_loop.batch_progress.current.processed
-        self._states = {index: states for index, states in self._states.items() if done <= index <= pulled}
-        self._states.setdefault(pulled, self._current_states())
+        first = done - done % self.loop.trainer.accumulate_grad_batches
+        self._states = {index: each for index, each in self._states.items() if not index or first <= index <= pulled}
+        if pulled not in self._states:
+            self._states[pulled] = self._current_states()
 
-    def loader_states(self) -> list[Any]:
-        """The stateful loaders' states as of the last batch that was trained on."""
-        progress = self.loop.epoch_loop.batch_progress
-        noted = None if progress.is_last_batch else self._states.get(progress.current.processed)
-        return self._current_states() if noted is None else noted
+    def loader_states(self, batches: int | None) -> list[Any] | None:
+        """The stateful loaders' states after so many batches of the epoch, where that is known. For None, now."""
+        if batches is not None and batches in self._states:
+            return self._states[batches]
+        return self._current_states() if batches in (None, self._pulled) else None
+
+    def know(self, states: dict[int, list[Any] | None]) -> None:
+        """Those of a resumed epoch, from before this run."""
+        self._states = {index: each for index, each in states.items() if each is not None}
 
     def start_epoch(self) -> None:
-        self._states.clear()
+        self._states, self._pulled = {}, None
 
     def _current_states(self) -> list[Any]:
         return [copy.deepcopy(loader.state_dict()) for loader in stateful_loaders(self.loop.trainer)]

@@ -7,10 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.distributed.collectives import Group, gather_objects, group_rank, raw_all_gather
+from lightning_seqpar.distributed.collectives import Group, gather_objects, group_rank, group_size, raw_all_gather
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.host import HostCopies, as_bytes, to_device
 from lightning_seqpar.layout.tree import leaves
+from lightning_seqpar.rng.ambient import share_ambient_state
 
 # A large floating-point tensor is compared by this many of its values.
 _SAMPLES = 4099
@@ -23,7 +24,7 @@ class Status(NamedTuple):
     is_last: bool = False
     is_stopping: bool = False
     is_idle: bool = False
-    # A checksum of its ambient generators.
+    # The checksum of its ambient generators.
     streams: int = 0
 
 
@@ -77,6 +78,14 @@ def agree(
         offset = mesh.data_rank * peers - group_rank(group) // peers * peers
         raise _different_batches(described[odd - odd % peers], described[odd], offset + odd - odd % peers, offset + odd)
     return [Status(*row[1:]) for row in rows]
+
+
+def align_streams(checksums: list[int], mesh: Mesh, group: Group, device: torch.device) -> None:
+    """Code that only some peers ran may have drawn random numbers. ``checksums`` are those of ``group``."""
+    peers = group_size(mesh.peers)
+    first = group_rank(group) // peers * peers
+    if len(set(checksums[first : first + peers])) > 1:
+        share_ambient_state(mesh.peers, device)
 
 
 def _different_batches(first: dict, other: dict, first_rank: int, other_rank: int) -> RuntimeError:

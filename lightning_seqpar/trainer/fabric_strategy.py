@@ -1,7 +1,7 @@
 """Fabric's strategy. Each call of a model that has been set up is a step."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from lightning.fabric.utilities import rank_zero_info
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from typing_extensions import override
 
@@ -20,10 +19,9 @@ from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 from lightning_seqpar.model_parallel.sharding import shard_parameters
-from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
 from lightning_seqpar.models.installation import Installation
 from lightning_seqpar.models.plan import PlanEntry
-from lightning_seqpar.rng.ambient import seed_ambient, share_ambient_state
+from lightning_seqpar.rng.ambient import ambient_checksum, seed_ambient, share_ambient_state
 from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state
 from lightning_seqpar.step.running import run_step
 from lightning_seqpar.step.scope import active_scope, forget_scope, in_backward
@@ -33,11 +31,11 @@ from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor
 from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import checkpoints, precision, private
-from lightning_seqpar.trainer.agreement import Status, agree, fingerprint
+from lightning_seqpar.trainer.agreement import Status, agree, align_streams
 from lightning_seqpar.trainer.data_ranks import DataRanks
-from lightning_seqpar.trainer.loaders import seed_workers_by_data_rank
+from lightning_seqpar.trainer.loaders import prepare_workers
+from lightning_seqpar.trainer.optimizers import has_shards, prepare_optimizer
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
-from lightning_seqpar.trainer.strategy import wrap_in_ddp
 
 
 class FabricStrategy(DataRanks, private.FabricDDPBase):
@@ -76,7 +74,6 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         check_options(self)
         self.mesh = Mesh()
         self._syncs: dict[nn.Module, GradientSync] = {}
-        self._unused: list[UnusedParameters] = []
         self._has_parted = self._is_announced = False
         self.use_sync_control(_SyncControl(self._syncs))
 
@@ -91,7 +88,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
-        seed_workers_by_data_rank(dataloader, self.mesh)
+        prepare_workers(dataloader, self.mesh, outlive_sigterm=False)
         return dataloader
 
     @property
@@ -116,8 +113,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
 
     @override
     def setup_optimizer(self, optimizer: Optimizer) -> Optimizer:
-        if self._syncs:
-            precision.GroupsByMesh(optimizer)
+        prepare_optimizer(optimizer, list(self._syncs.values()))
         return optimizer
 
     @override
@@ -134,18 +130,16 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
                 "gathered": gathered,
             }
             shard_parameters(holder, self.mesh, self.root_device, self.tensor_parallel_plan, **options)
-            self._syncs[module] = GradientSync(holder, self.mesh)
             precision.unscale_shards(self.precision, Swaps())
         # The loss is computed after the call has returned, when FSDP may have freed the head's weight.
         installation = Installation(
             holder, self.mesh, self.settings, self.context_parallel_plan, LossSettings(), has_own_fsdp=has_own_fsdp
         )
         installation.swaps.wrap(module, self._call, installation)
-        if module in self._syncs or self.world_size == 1 or not any(x.requires_grad for x in module.parameters()):
-            return module
-        ddp = wrap_in_ddp(module, installation.swaps, self.ddp_options)
-        self._unused.append(UnusedParameters(ddp))
-        return ddp
+        self._syncs[module] = GradientSync(module, self.mesh, self.ddp_options)
+        if not self._shards_parameters and not has_own_fsdp:
+            self._syncs[module].share_weights()
+        return module
 
     @torch.compiler.disable
     def _call(self, installation: Installation, forward: Callable, *args: Any, **kwargs: Any) -> Any:
@@ -170,10 +164,10 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         if mesh.rendezvous is not None:
             mesh.rendezvous.meet("a call of the model")
         if mesh.peers is not None:
-            own = Status(streams=fingerprint([get_state(CPU), get_state(device)]))
+            own = Status(streams=ambient_checksum(device))
             # Floats that each rank computed for itself need not agree to the last bit.
-            if len({status.streams for status in agree(inputs, own, mesh, mesh.peers, device, host, floats=False)}) > 1:
-                share_ambient_state(mesh.peers, device)
+            statuses = agree(inputs, own, mesh, mesh.peers, device, host, floats=False)
+            align_streams([status.streams for status in statuses], mesh, mesh.peers, device)
 
     def _move_on(self) -> None:
         if self.mesh.rendezvous is not None:
@@ -200,15 +194,11 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         self._move_on()
-        for sync in self._syncs.values():
-            sync.before_backward()
-        try:
+        with ExitStack() as stack:
+            stack.callback(forget_scope)
+            for sync in self._syncs.values():
+                stack.enter_context(sync.backward())
             super().backward(tensor, module, *args, **kwargs)
-        finally:
-            forget_scope()
-        reductions: list[GradientSync | UnusedParameters] = [*self._syncs.values(), *self._unused]
-        for each in reductions:
-            each.then(lambda: None)
 
     @override
     def clip_gradients_norm(
@@ -219,7 +209,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         norm_type: float = 2.0,
         error_if_nonfinite: bool = True,
     ) -> Tensor:
-        if not self._syncs:
+        if not has_shards(optimizer):
             return super().clip_gradients_norm(module, optimizer, max_norm, norm_type, error_if_nonfinite)
         if norm_type != 2:
             raise NotImplementedError(
@@ -253,10 +243,8 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
     @override
     def load_module_state_dict(self, module: nn.Module, state_dict: dict[str, Any], strict: bool = True) -> None:
         self._release_parameters()
-        likes = {(key,): value for key, value in super().get_module_state_dict(module).items()}
-        super().load_module_state_dict(
-            module, checkpoints.placed_like({"state_dict": state_dict}, ("state_dict",), likes), strict
-        )
+        placed = checkpoints.model_state_like(state_dict, super().get_module_state_dict(module))
+        super().load_module_state_dict(module, placed, strict)
 
     @override
     def load_checkpoint(
@@ -270,7 +258,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
 
 
 def _load_sharded(optimizer: Optimizer, load: Callable, saved: dict[str, Any]) -> None:
-    load(checkpoints.optimizer_state_for(optimizer, {"saved": saved}, ("saved",)))
+    load(checkpoints.optimizer_state_for(optimizer, saved))
 
 
 class _SyncControl(private.BackwardSyncControl):
@@ -279,15 +267,4 @@ class _SyncControl(private.BackwardSyncControl):
 
     @override
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> AbstractContextManager:
-        if enabled and isinstance(module, DistributedDataParallel):
-            return module.no_sync()
-        return _blocked(self.syncs[module]) if enabled and module in self.syncs else nullcontext()
-
-
-@contextmanager
-def _blocked(sync: GradientSync) -> Iterator[None]:
-    sync.is_blocked = True
-    try:
-        yield
-    finally:
-        sync.is_blocked = False
+        return self.syncs[module].blocked() if enabled and module in self.syncs else nullcontext()

@@ -1,6 +1,10 @@
 """Giving every rank of a group the same batches, and each data rank its own."""
 
-from collections.abc import Iterator, Sized
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Sized
 from functools import partial
 from itertools import cycle, islice
 from typing import Any
@@ -61,12 +65,32 @@ def split_by_data_rank(loader: Any, mesh: Mesh, *, seed: int, epoch: int, pad: b
     return private.with_sampler(loader, split)
 
 
-def seed_workers_by_data_rank(loader: Any, mesh: Mesh) -> None:
-    """Lightning would mix the global rank into the workers' seeds, and peers would collate different batches."""
-    if hasattr(loader, "worker_init_fn"):
-        current = loader.worker_init_fn
-        if current is None or getattr(current, "func", None) is pl_worker_init_function:
-            loader.worker_init_fn = partial(pl_worker_init_function, rank=mesh.data_rank)
+def prepare_workers(loader: Any, mesh: Mesh, *, outlive_sigterm: bool) -> None:
+    if not hasattr(loader, "worker_init_fn"):
+        return
+    start = loader.worker_init_fn
+    start = start.args[0] if getattr(start, "func", None) is _outlive_sigterm else start
+    # Lightning would mix the global rank into the workers' seeds, and peers would collate different batches.
+    if start is None or getattr(start, "func", None) is pl_worker_init_function:
+        start = partial(pl_worker_init_function, rank=mesh.data_rank)
+    loader.worker_init_fn = partial(_outlive_sigterm, start) if outlive_sigterm else start
+
+
+def _outlive_sigterm(start: Callable[[int], None], worker: int) -> None:
+    """A scheduler sends it to every process, and the rank needs its batches until it has saved."""
+
+    def exit_when_the_rank_says() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+            pass
+        os._exit(0)
+
+    # macOS and Windows cannot tell who sent a signal.
+    if hasattr(signal, "sigwaitinfo"):
+        parent = getattr(multiprocessing.parent_process(), "pid", None)
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+        threading.Thread(target=exit_when_the_rank_says, daemon=True).start()
+    start(worker)
 
 
 class BroadcastLoader:

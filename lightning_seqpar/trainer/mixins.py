@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.batch import BatchSpec
@@ -28,10 +30,12 @@ from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.streams import shard_stream
 from lightning_seqpar.step.tensor import gather
 from lightning_seqpar.trainer import private
-from lightning_seqpar.trainer.checkpoints import with_own_keys
+from lightning_seqpar.trainer.checkpoints import gather_tensors, model_state_like, plain_state_dict, with_own_keys
 from lightning_seqpar.trainer.rng_callback import RNGSyncCallback
 from lightning_seqpar.trainer.run import TrainerRun
 from lightning_seqpar.trainer.runner import StepRunner
+from lightning_seqpar.trainer.signal_files import choose_checkpoint
+from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 
 _Module = pl.LightningModule if TYPE_CHECKING else object
 
@@ -60,6 +64,8 @@ class _Mixin(_Module):  # type: ignore[misc,valid-type]
             for kind in (RNGSyncCallback, StepRunner):
                 if not any(isinstance(callback, kind) for callback in callbacks):
                     callbacks.insert(0, kind())
+            if isinstance(trainer.strategy, SequenceParallelStrategy):
+                private.choose_checkpoints_with(trainer, choose_checkpoint)
 
     def _seqpar_run(self) -> TrainerRun | None:
         callbacks = getattr(private.attached_trainer(self), "callbacks", ())
@@ -76,6 +82,8 @@ class _Mixin(_Module):  # type: ignore[misc,valid-type]
         return None if scope is None else scope.step.shard_for(layout)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if any(isinstance(x, DTensor) for x in self.parameters()):
+            state_dict = model_state_like(state_dict, self.state_dict())
         return super().load_state_dict(with_own_keys(self, state_dict), *args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,12 +114,25 @@ class ContextParallelAttentionMixin(_Mixin):
         """``from_pretrained``, for ``configure_model``. If the model will be sharded, only rank 0 reads the weights."""
         strategy: Any = getattr(private.attached_trainer(self), "strategy", None)
         is_sharded = dist.is_initialized() and getattr(strategy, "shards_parameters", False)
-        if is_sharded and strategy.fsdp != "manual" and not strategy.is_global_zero:
+        is_sent = is_sharded and strategy.fsdp != "manual"
+        if is_sent and not strategy.is_global_zero:
             from lightning_seqpar.models.transformers.anatomy import load_without_weights
 
-            return load_without_weights(model_class, name, **options)
-        with torch.device("cpu"):
-            return model_class.from_pretrained(name, **options)
+            model = load_without_weights(model_class, name, **options)
+        else:
+            with torch.device("cpu"):
+                model = model_class.from_pretrained(name, **options)
+        if is_sent and hasattr(model, "generation_config"):
+            model.generation_config = strategy.broadcast(model.generation_config)
+        return model
+
+    def export_pretrained(self, model: Any, folder: str | Path, **options: Any) -> None:
+        """``model.save_pretrained``, also where its parameters are sharded. Every rank must call this."""
+        state, trainer = gather_tensors(plain_state_dict(model)), private.attached_trainer(self)
+        if self.global_rank == 0:
+            model.save_pretrained(folder, state_dict=state, **options)
+        if trainer is not None:
+            trainer.strategy.barrier()
 
     def shard_batch(self, batch: Any, spec: BatchSpec | None = None) -> Any:
         """This rank's part of a batch of whole sequences. The result carries its ``.layout``."""

@@ -3,12 +3,14 @@
 import inspect
 from typing import Any
 
-from torch.nn.parallel import DistributedDataParallel
-
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.kernels.select import check_kernel_name
 from lightning_seqpar.layout.planning import PLANNERS
 from lightning_seqpar.step.shard import Settings
+
+# All but the first two only tune or repair DDP's own way of averaging, and change nothing here.
+_DDP_OPTIONS = {"bucket_cap_mb", "broadcast_buffers", "find_unused_parameters", "static_graph"}
+_DDP_OPTIONS |= {"gradient_as_bucket_view", "skip_all_reduce_unused_params", "init_sync", "bucket_cap_mb_list"}
 
 
 def _check_choice(name: str, value: Any, choices: list[Any]) -> None:
@@ -35,11 +37,12 @@ def check_options(strategy: Any) -> None:
         raise ValueError("`tensor_sequence_parallel=True` needs a `tensor_parallel_size` above 1.")
     if strategy.fsdp_shard_size is not None and strategy.fsdp is not True:
         raise ValueError(f"`fsdp_shard_size={strategy.fsdp_shard_size}` needs `fsdp=True`.")
-    # Lightning hands any keyword that it does not know to DDP, long after the processes have started.
-    for name in strategy.ddp_options:
-        if name not in inspect.signature(DistributedDataParallel).parameters:
-            own = list(inspect.signature(type(strategy)).parameters)[:-1]
-            raise TypeError(f"`{name}` is not an option of the strategy or of DDP. The strategy's are {own}.")
+    # DDPStrategy keeps any keyword that it does not know for DDP.
+    for name in strategy.ddp_options.keys() - _DDP_OPTIONS:
+        own = list(inspect.signature(type(strategy)).parameters)[:-1]
+        raise TypeError(
+            f"`{name}` is not an option of the strategy. Its own are {own}, and DDP's {sorted(_DDP_OPTIONS)}."
+        )
 
 
 def check_ulysses_size(settings: Settings, context_size: int) -> None:

@@ -99,39 +99,3 @@ def _unscale(unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.
     for overflow in overflows.values():
         dist.all_reduce(overflow, dist.ReduceOp.MAX)
     return overflows
-
-
-class GroupsByMesh:
-    """Step hooks that split an optimizer's groups during the update, so each fused call gets one kind of tensor."""
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.groups: list[dict[str, Any]] | None = None
-        optimizer.register_step_pre_hook(self._before)
-        optimizer.register_step_post_hook(self._after)
-
-    def _before(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        closure = kwargs.get("closure")
-        if closure is None:
-            self._split(optimizer)
-            return args, kwargs
-
-        def then_split() -> Any:
-            loss = closure()
-            self._split(optimizer)
-            return loss
-
-        return args, {**kwargs, "closure": then_split}
-
-    def _split(self, optimizer: Optimizer) -> None:
-        # Only these run one call over a whole group, and keep nothing in the group between steps.
-        if self.groups is None and all("foreach" in group for group in optimizer.param_groups):
-            self.groups, optimizer.param_groups = optimizer.param_groups, []
-            for group in self.groups:
-                by_mesh: dict[Any, list[Tensor]] = {}
-                for parameter in group["params"]:
-                    by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-                optimizer.param_groups += [{**group, "params": parameters} for parameters in by_mesh.values()]
-
-    def _after(self, optimizer: Optimizer, args: tuple, kwargs: dict[str, Any]) -> None:
-        if self.groups is not None:
-            optimizer.param_groups, self.groups = self.groups, None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import lightning.fabric.strategies as fabric_strategies
@@ -10,11 +11,12 @@ from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.fabric.utilities.data import _set_sampler_epoch
 from lightning.fabric.utilities.init import _materialize_distributed_module
 from lightning.pytorch.accelerators import Accelerator
+from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
 from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
+from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.data import _update_dataloader
-from torch import nn
 from typing_extensions import override
 
 from lightning_seqpar.step.swaps import Swaps
@@ -26,6 +28,8 @@ set_sampler_epoch = _set_sampler_epoch
 with_sampler = _update_dataloader
 # Where a LightningModule keeps its `device_mesh`.
 DEVICE_MESH = "_device_mesh"
+# Where a Trainer keeps a `val_check_interval` that is a time.
+VALIDATION_SECONDS = "_val_check_time_interval"
 
 
 class DDPBase(DDPStrategy):
@@ -47,16 +51,29 @@ class DDPBase(DDPStrategy):
         """The last call while the Trainer is built."""
         raise NotImplementedError
 
-    def wrap_in_ddp(self, model: nn.Module) -> Any:
-        raise NotImplementedError
+    @property
+    def communication_hook(self) -> Callable | None:
+        """DDP's, as a function of the bucket alone."""
+        if self._ddp_comm_hook is None:
+            return None
+        hook = self._ddp_comm_hook if self._ddp_comm_wrapper is None else self._ddp_comm_wrapper(self._ddp_comm_hook)
+        return partial(hook, self._ddp_comm_state)
+
+    @property
+    def averages_models(self) -> bool:
+        return self._model_averaging_period is not None
+
+    @property
+    def syncs_batch_norm(self) -> bool:
+        return self._layer_sync is not None
+
+    def leave_batch_norm(self, swaps: Swaps) -> None:
+        """Teardown then converts no module back."""
+        swaps.set(self, "_layer_sync", None)
 
     @override
     def _configure_launcher(self) -> None:
         self._launcher = self.make_launcher()
-
-    @override
-    def _setup_model(self, model: nn.Module) -> Any:
-        return self.wrap_in_ddp(model)
 
     def hide_optimizers(self, swaps: Swaps) -> None:
         """Teardown then leaves their state where it is."""
@@ -129,15 +146,11 @@ def fetcher_of(loop: Any) -> Any:
 
 
 def training_loaders(trainer: pl.Trainer) -> list[Any]:
-    combined = trainer.fit_loop._combined_loader
-    return [] if combined is None else combined.flattened
+    return loaders_of(trainer.fit_loop)
 
 
-def take_unloaded_states(trainer: pl.Trainer) -> list[Any]:
-    """The checkpoint's loader states that Lightning has not loaded."""
-    loop = trainer.fit_loop
-    states, loop._combined_loader_states_to_load = loop._combined_loader_states_to_load, []
-    return states
+def loaders_of(loop: Any) -> list[Any]:
+    return [] if loop._combined_loader is None else loop._combined_loader.flattened
 
 
 def wrap_before_fetch(trainer: pl.Trainer, swaps: Swaps, wrapper: Callable) -> None:
@@ -147,6 +160,42 @@ def wrap_before_fetch(trainer: pl.Trainer, swaps: Swaps, wrapper: Callable) -> N
 def logged_step(trainer: pl.Trainer) -> int:
     """The step under which the Trainer's own values reach the loggers."""
     return trainer.fit_loop.epoch_loop._batches_that_stepped
+
+
+def saved_logged_step(loop_state: dict[str, Any]) -> int:
+    return loop_state["epoch_loop.state_dict"]["_batches_that_stepped"]
+
+
+def set_saved_logged_step(loop_state: dict[str, Any], step: int) -> None:
+    loop_state["epoch_loop.state_dict"]["_batches_that_stepped"] = step
+
+
+def wrap_evaluation_batches(trainer: pl.Trainer, swaps: Swaps, wrapper: Callable) -> None:
+    """Each batch's step with its hooks. A StopIteration from there ends the loop."""
+    for loop in (trainer.fit_loop.epoch_loop.val_loop, trainer.validate_loop, trainer.test_loop):
+        swaps.wrap(loop, wrapper, method="_evaluation_step")
+    swaps.wrap(trainer.predict_loop, wrapper, method="_predict_step")
+
+
+def wrap_scheduler_metric(trainer: pl.Trainer, swaps: Swaps, wrapper: Callable) -> None:
+    swaps.wrap(trainer.fit_loop.epoch_loop, wrapper, method="_get_monitor_value")
+
+
+def wrap_checkpoint_metrics(callback: ModelCheckpoint, swaps: Swaps, wrapper: Callable) -> None:
+    swaps.wrap(callback, wrapper, method="_monitor_candidates")
+
+
+def throughputs(monitor: ThroughputMonitor) -> list[Any]:
+    return list(monitor._throughputs.values())
+
+
+def validation_seconds(trainer: pl.Trainer) -> float | None:
+    return getattr(trainer, VALIDATION_SECONDS, None)
+
+
+def last_validation(trainer: pl.Trainer) -> float:
+    """By the monotonic clock."""
+    return vars(trainer)["_last_val_time"]
 
 
 def take_over_signals(trainer: pl.Trainer, swaps: Swaps, on_terminate: Callable, on_requeue: Callable) -> Callable:
@@ -163,9 +212,18 @@ def note_sigterm(trainer: pl.Trainer) -> None:
     trainer._signal_connector.received_sigterm = True
 
 
-def next_signal_checkpoint(trainer: pl.Trainer) -> str:
-    return trainer._checkpoint_connector.hpc_save_path(trainer.default_root_dir)
+class ChoosingConnector(_CheckpointConnector):
+    """Lets a function decide what ``ckpt_path`` stands for, given Lightning's choice without `hpc_ckpt_*` files."""
+
+    choose: Callable[[pl.Trainer, Any, Callable[[], Any]], Any]
+    _hpc_resume_path = None
+
+    @override
+    def _parse_ckpt_path(self, state_fn: Any, ckpt_path: Any, model_provided: bool, model_connected: bool) -> Any:
+        own = partial(super()._parse_ckpt_path, state_fn, ckpt_path, model_provided, model_connected)
+        return self.choose(self.trainer, ckpt_path, own)
 
 
-def fix_signal_checkpoint(trainer: pl.Trainer, swaps: Swaps, path: str) -> None:
-    swaps.set(trainer._checkpoint_connector, "hpc_save_path", lambda _: path)
+def choose_checkpoints_with(trainer: pl.Trainer, choose: Callable) -> None:
+    trainer._checkpoint_connector.__class__ = ChoosingConnector
+    vars(trainer._checkpoint_connector)["choose"] = choose

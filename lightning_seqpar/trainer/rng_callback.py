@@ -6,12 +6,10 @@ import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
 from typing_extensions import override
 
-from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
 from lightning_seqpar.rng.ambient import ambient_state, seed_ambient, set_ambient_state, share_ambient_state
 from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state
-from lightning_seqpar.trainer.checkpoints import FORMAT_VERSION, check_version
-from lightning_seqpar.trainer.resume import is_mid_epoch
-from lightning_seqpar.trainer.strategy import mesh_of
+from lightning_seqpar.trainer.files import FORMAT_VERSION, check_version
+from lightning_seqpar.trainer.strategy import from_each_data_rank, mesh_of
 
 
 class RNGSyncCallback(pl.Callback):
@@ -31,18 +29,18 @@ class RNGSyncCallback(pl.Callback):
 
     @override
     def setup(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
-        self._trainer, self._saved = trainer, None
+        self._trainer = self._saved = None
 
     @override
     def on_fit_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        mesh, device = mesh_of(trainer), trainer.strategy.root_device
+        self._trainer, mesh, device = trainer, mesh_of(trainer), trainer.strategy.root_device
         saved = [] if self._saved is None else self._saved["data_ranks"]
-        if mesh.data_rank < len(saved):
+        if mesh.data_rank < len(saved) and saved[mesh.data_rank] is not None:
             set_ambient_state(saved[mesh.data_rank], device)
         elif self.seed is not None and not saved:
             seed_ambient(derive_seed(self.seed, "ambient", mesh.data_rank), device)
-        elif mesh.data_rank:
-            base = saved[0]["torch"]["cpu"] if saved else get_state(CPU)
+        elif mesh.data_rank or saved:
+            base = next(filter(None, saved))["torch"]["cpu"] if saved else get_state(CPU)
             seed_ambient(derive_seed(base.numpy().tobytes(), "ambient", mesh.data_rank), device)
         share_ambient_state(mesh.peers, device)
 
@@ -55,24 +53,18 @@ class RNGSyncCallback(pl.Callback):
 
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Restarting the loader has drawn numbers that an unbroken epoch would not have.
-        if self._saved is not None and self._saved["mid_epoch"]:
+        # Setting the loaders up has drawn numbers that an unbroken run would not have.
+        if self._saved is not None:
             self.on_fit_start(trainer, pl_module)
         self._saved = None
 
     @override
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        # Code that runs on rank 0 alone may have drawn numbers, and the peers are about to shuffle.
-        share_ambient_state(mesh_of(trainer).peers, trainer.strategy.root_device)
-
-    @override
     def state_dict(self) -> dict[str, Any]:
+        # Until the data ranks have parted, there is nothing that a resumed run could go on from.
         if self._trainer is None:
             return {}
-        mesh = mesh_of(self._trainer)
-        own = broadcast_object(ambient_state(self._trainer.strategy.root_device), mesh.peers)
-        streams = gather_objects(own, mesh.data)
-        return {"version": FORMAT_VERSION, "data_ranks": streams, "mid_epoch": is_mid_epoch(self._trainer)}
+        streams = from_each_data_rank(self._trainer, ambient_state(self._trainer.strategy.root_device))
+        return {"version": FORMAT_VERSION, "data_ranks": streams}
 
     @override
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -13,13 +13,12 @@ import torch.distributed as dist
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.model_helpers import is_overridden
 
-from lightning_seqpar.distributed.collectives import gather_objects, group_rank, group_size
+from lightning_seqpar.distributed.collectives import gather_objects
 from lightning_seqpar.layout.batch import BatchSpec
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.models.installation import Installation
 from lightning_seqpar.models.plan import Split
-from lightning_seqpar.rng.ambient import share_ambient_state
-from lightning_seqpar.rng.seeds import CPU, get_state
+from lightning_seqpar.rng.ambient import ambient_checksum
 from lightning_seqpar.step.batches import prepare_batch
 from lightning_seqpar.step.running import run_step
 from lightning_seqpar.step.scope import Step, active_scope
@@ -29,13 +28,17 @@ from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.weighting import LossWeigher, Mean
 from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import private
-from lightning_seqpar.trainer.accumulation import AccumulationWindow, ReadAhead, is_last_batch, plausible_counts
-from lightning_seqpar.trainer.agreement import Status, agree, fingerprint, require_even
+from lightning_seqpar.trainer.accumulation import AccumulationWindow, is_last_batch, plausible_counts
+from lightning_seqpar.trainer.agreement import Status, agree, align_streams, require_even
 from lightning_seqpar.trainer.building import build_on_host
+from lightning_seqpar.trainer.decisions import Decisions
+from lightning_seqpar.trainer.follower import Follower
 from lightning_seqpar.trainer.idle_ranks import FSDPCalls
+from lightning_seqpar.trainer.iterable_datasets import RowTally, has_stream
 from lightning_seqpar.trainer.precision import keep_rope_precise
 from lightning_seqpar.trainer.replicas import count_metrics_once, write_predictions_once
 from lightning_seqpar.trainer.results import ordinary_results, require_equal_results, whole_predictions
+from lightning_seqpar.trainer.resume import Resumption
 from lightning_seqpar.trainer.strategy import SequenceParallelStrategy, mesh_of
 from lightning_seqpar.trainer.uploads import has_batch_hook, transfer_batch
 
@@ -45,12 +48,15 @@ _STEPS = ("training_step", "validation_step", "test_step")
 class TrainerRun:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
-    def __init__(self, trainer: pl.Trainer, module: Any, read_ahead: ReadAhead) -> None:
+    def __init__(self, trainer: pl.Trainer, module: Any, follower: Follower) -> None:
         self.trainer, self.module, self.swaps = trainer, module, Swaps()
         self.strategy = trainer.strategy if isinstance(trainer.strategy, SequenceParallelStrategy) else None
         self.mesh, self.device = mesh_of(trainer), trainer.strategy.root_device
         self.world = dist.group.WORLD if trainer.world_size > 1 else None
-        self.read_ahead = read_ahead
+        self.follower = follower
+        self.resumption: Resumption | None = None
+        self.decisions: Decisions | None = None
+        self._tally: dict[Any, RowTally] = {}
         self.window: AccumulationWindow | None = None
         self._installation: Installation | None = None
         self._fsdp_calls = FSDPCalls(module)
@@ -64,7 +70,10 @@ class TrainerRun:
 
         for name in (*(name for name in _STEPS if is_overridden(name, module, pl.LightningModule)), "predict_step"):
             self.swaps.wrap(module, self.call, name, method=name)
-        private.wrap_before_fetch(trainer, self.swaps, self._before_fetch)
+        follower.follow(self.swaps)
+        self.swaps.wrap(trainer.fit_loop.epoch_loop, self._start_epoch, method="on_run_start")
+        if self.strategy is not None:
+            self.decisions = Decisions(trainer, self.strategy, lambda: follower.run, self.swaps)
         self.swaps.wrap(trainer.precision_plugin, keep_rope_precise, method="convert_module")
         self.swaps.wrap(trainer.strategy, self._transfer, method="batch_to_device")
         build_on_host(trainer.strategy, module, self.swaps)
@@ -128,11 +137,24 @@ class TrainerRun:
             count_metrics_once(self.module, self.mesh, self.swaps)
         if self.strategy is not None and (trainer.evaluating or trainer.sanity_checking):
             counts = gather_objects(sum(self._loop.max_batches), self.mesh.data)
-            self._may_be_uneven = self.mesh.data is not None and (len(set(counts)) > 1 or math.inf in counts)
+            is_unknown = math.inf in counts or has_stream(private.loaders_of(self._loop))
+            self._may_be_uneven = self.mesh.data is not None and (len(set(counts)) > 1 or is_unknown)
         if self.is_lockstep and self.mesh.data is not None:
             fetcher = private.fetcher_of(self._loop)
             is_empty = fetcher is not None and fetcher.done and not getattr(fetcher, "batches", None)
             require_even(agree(None, Status(is_empty), self.mesh, self.world, self.device), self.mesh)
+
+    def end_pass(self) -> None:
+        """Call when a loop has gone through its loaders."""
+        if (tally := self._tally_of_loop()) is not None:
+            del self._tally[self._loop]
+            tally.require_different()
+
+    def _tally_of_loop(self) -> RowTally | None:
+        is_split = self.strategy is not None and self.strategy.splits_loaders and self.mesh.data is not None
+        if not is_split or not has_stream(private.loaders_of(self._loop)):
+            return None
+        return self._tally.setdefault(self._loop, RowTally(self.mesh.data))
 
     def shard(self, batch: Any, spec: BatchSpec) -> Any:
         """Shard a batch by hand, in a step or before it."""
@@ -152,8 +174,14 @@ class TrainerRun:
         batch, early, self._early, self._in_step = args[0], self._early, None, True
         try:
             self._agree(batch if early is None else None)
+            if (tally := self._tally_of_loop()) is not None:
+                tally.add(batch, self._host)
+                if tally.batches == 1 and self.trainer.training:
+                    tally.require_different()
             step = early or installation.new_step(self._host)
             step.is_training, step.is_grad_enabled = self.trainer.training, torch.is_grad_enabled()
+            if self.strategy is not None and self.strategy.gradient_sync is not None and step.is_training:
+                step.reducing = self.strategy.gradient_sync.backward
             if step.is_training and (self.trainer.accumulate_grad_batches > 1 or self.mesh.data is not None):
                 step.weigher = LossWeigher(partial(self._weigh, batch, itertools.count()))
             if early is None:
@@ -210,21 +238,26 @@ class TrainerRun:
         return trainer.fit_loop.epoch_loop.val_loop if trainer.state.fn == "fit" else trainer.validate_loop
 
     def _agree(self, batch: Any) -> None:
-        if self.strategy is None or self.world is None:
+        if self.strategy is None:
             return
-        group = self.world if self.is_lockstep else self.mesh.peers
-        is_last = self.trainer.training and is_last_batch(self.trainer)
-        streams = fingerprint([get_state(CPU), get_state(self.device)])
-        own = Status(is_last, self.strategy.signals.stops_evaluation, streams=streams)
-        statuses = agree(batch, own, self.mesh, group, self.device, self._host)
-        if any(status.is_stopping for status in statuses):
-            self.strategy.signals.stop()
+        trainer = self.trainer
+        # A signal must cut a validation short at one batch for all ranks that may log together.
+        is_even = trainer.state.fn == "fit" and not self._may_be_uneven
+        group = self.world if self.is_lockstep or is_even else self.mesh.peers
+        own = Status(trainer.training and is_last_batch(trainer), bool(self.strategy.signals.request))
+        statuses = [own]
+        if self.world is not None:
+            own = own._replace(streams=ambient_checksum(self.device))
+            statuses = agree(batch, own, self.mesh, group, self.device, self._host)
+        self._heed_signals(statuses)
         require_even(statuses, self.mesh)
-        # Code that only some ranks ran may have drawn random numbers, and peers must draw the same from here on.
-        peers = group_size(self.mesh.peers)
-        first = group_rank(group) // peers * peers
-        if any(status.streams != streams for status in statuses[first : first + peers]):
-            share_ambient_state(self.mesh.peers, self.device)
+        align_streams([status.streams for status in statuses], self.mesh, group, self.device)
+
+    def _heed_signals(self, statuses: list[Status]) -> None:
+        if self.decisions is not None and not self.trainer.training and any(each.is_stopping for each in statuses):
+            if self.trainer.state.fn != "fit":
+                self.decisions.signals.stop()
+            self.decisions.cuts_validation = True
 
     @property
     def _may_idle(self) -> bool:
@@ -233,19 +266,23 @@ class TrainerRun:
     def _keep_company(self) -> None:
         if self.strategy is None or not self._may_idle or not private.fetcher_of(self._loop).done:
             return
-        while not all(each.is_idle for each in agree(None, Status(is_idle=True), self.mesh, self.world, self.device)):
+        while self.decisions is not None and not self.decisions.cuts_validation:
+            statuses = agree(None, Status(is_idle=True), self.mesh, self.world, self.device)
+            if all(each.is_idle for each in statuses):
+                return
+            self._heed_signals(statuses)
             self._fsdp_calls.repeat()
             self.strategy.release_parameters()
 
     def _weigh(self, batch: Any, calls: Iterator[int], mean: Mean) -> torch.Tensor | float:
         if self.window is None or not self.window.is_current:
-            self.window = AccumulationWindow(self.trainer, self.mesh, self.read_ahead, self._count)
+            self.window = AccumulationWindow(self.trainer, self.mesh, self.follower.read_ahead, self._count)
         return self.window.weight(mean, batch, next(calls))
 
     def _count(self, batch: Any, mean: Mean) -> list[int]:
         own = self.module.count_targets(batch) if hasattr(self.module, "count_targets") else None
         return plausible_counts(batch, self.batch_spec, mean, self._host) if own is None else [int(own)]
 
-    def _before_fetch(self, original: Callable) -> None:
-        self.read_ahead.note_position()
-        original()
+    def _start_epoch(self, start: Callable, fetcher: Any) -> None:
+        resumption, self.resumption, self.window = self.resumption, None, None
+        start(fetcher) if resumption is None else resumption.start_epoch(start, fetcher)

@@ -1,5 +1,6 @@
 """The callback through which the mixins take part in a run, under any strategy."""
 
+from collections.abc import Callable
 from typing import Any
 
 import lightning.pytorch as pl
@@ -7,8 +8,8 @@ from typing_extensions import override
 
 from lightning_seqpar.step.scope import forget_scope
 from lightning_seqpar.trainer.accelerator import refuse_cpu_on_npu_host
-from lightning_seqpar.trainer.accumulation import ReadAhead
-from lightning_seqpar.trainer.resume import restore_loader_states, resume_loaders, save_loader_states
+from lightning_seqpar.trainer.follower import Follower
+from lightning_seqpar.trainer.resume import Resumption, save_position
 from lightning_seqpar.trainer.run import TrainerRun
 
 
@@ -17,8 +18,8 @@ class StepRunner(pl.Callback):
 
     def __init__(self) -> None:
         self._run: TrainerRun | None = None
-        # Outlives `fit`, for a checkpoint that is saved afterwards.
-        self._read_ahead: ReadAhead | None = None
+        self._follower: Follower | None = None
+        self._has_trained = False
 
     @property
     def run(self) -> TrainerRun | None:
@@ -29,8 +30,16 @@ class StepRunner(pl.Callback):
         self._end()
         if hasattr(pl_module, "_seqpar_run"):
             refuse_cpu_on_npu_host(trainer)
-            self._read_ahead = self._read_ahead or ReadAhead(trainer)
-            self._run = TrainerRun(trainer, pl_module, self._read_ahead)
+            self._follower, self._has_trained = self._follower or Follower(trainer), False
+            self._run = TrainerRun(trainer, pl_module, self._follower)
+            self._run.swaps.wrap(trainer.fit_loop, self._train, trainer, method="run")
+
+    def _train(self, trainer: pl.Trainer, run: Callable[[], None]) -> None:
+        self._has_trained, callbacks = True, vars(trainer)["callbacks"]
+        # The learning-rate finder runs the loop with a list of its own.
+        if self not in callbacks:
+            callbacks.append(self)
+        run()
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:
@@ -52,25 +61,36 @@ class StepRunner(pl.Callback):
 
     on_validation_start = on_test_start = on_predict_start = _start_loop
 
+    def _end_pass(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._run is not None:
+            self._run.end_pass()
+
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_pass
+
     @override
     def on_train_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._run is not None:
-            resume_loaders(trainer)
+            if self._run.resumption is not None:
+                self._run.resumption.start_training()
             self._run.start_loop()
 
     @override
-    def on_train_epoch_start(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
-        if self._run is not None:
-            self._run.window = None
-            self._run.read_ahead.start_epoch()
+    def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
+        if self._follower is not None and trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._follower.note_validation()
 
     @override
     def on_save_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
-        save_loader_states(trainer, checkpoint, self._read_ahead or ReadAhead(trainer))
+        save_position(self._follower or Follower(trainer), checkpoint)
 
     @override
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
-        restore_loader_states(trainer, checkpoint)
+        if self._run is None:
+            return
+        if trainer.state.fn == "fit":
+            self._run.follower.start = self._run.follower.loaded = None
+        # The learning-rate finder loads one to undo its search, and puts the loops back itself.
+        self._run.resumption = None if self._has_trained else Resumption.of(self._run.follower, checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_run": None, "_read_ahead": None}
+        return {"_run": None, "_follower": None, "_has_trained": False}

@@ -1,7 +1,6 @@
 """The Lightning strategy."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -13,26 +12,34 @@ from lightning.pytorch.accelerators import MPSAccelerator
 from lightning.pytorch.strategies import StrategyRegistry
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 from typing_extensions import override
 
-from lightning_seqpar.distributed.collectives import broadcast_object
+from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 from lightning_seqpar.model_parallel.sharding import shard_parameters
-from lightning_seqpar.model_parallel.unused_parameters import UnusedParameters
 from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.wrappers import fsdp_modules
 from lightning_seqpar.trainer import loaders, private
+from lightning_seqpar.trainer.averaging import Averagers
+from lightning_seqpar.trainer.batch_norm import sync_batch_norms
 from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
+from lightning_seqpar.trainer.optimizers import prepare_optimizer
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
-from lightning_seqpar.trainer.precision import GroupsByMesh, adapt_to_shards, autocast_dtype, readable_matmul_precision
+from lightning_seqpar.trainer.precision import adapt_to_shards, autocast_dtype, readable_matmul_precision
 from lightning_seqpar.trainer.saving import SavingStrategy
 from lightning_seqpar.trainer.signals import StopSignals
+from lightning_seqpar.trainer.stock_features import (
+    adapt_callbacks,
+    explain_grad_norm,
+    guard_save_pretrained,
+    refuse_pruning,
+)
 
 
 class SequenceParallelStrategy(DataRanks, SavingStrategy):
@@ -82,14 +89,17 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         self.fsdp, self.fsdp_shard_size = fsdp, fsdp_shard_size
         self.verify, self.broadcast_batches, self.sharded_checkpoints = verify, broadcast_batches, sharded_checkpoints
         check_options(self)
+        if self.averages_models:
+            raise ValueError("`model_averaging_period` lets replicas drift apart between averages. Remove it.")
         self._forget_run()
         self.mesh = Mesh()
 
     def _forget_run(self) -> None:
         self._swaps, self._has_failed = Swaps(), False
         self.gradient_sync: GradientSync | None = None
-        self._unused: UnusedParameters | None = None
         self.signals: Any = None
+        self._averagers: Any = None
+        self._hooks: list[RemovableHandle] = []
 
     @property
     @override
@@ -132,6 +142,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         if (previous := vars(self).get("_guard")) is not None:
             previous.release()
         self._guard = JobGuard(self.launcher)
+        self.stop_together()
         # Lightning reseeds here, but not on one device, and the streams should run as they do there.
         with restoring_ambient(self.root_device), readable_matmul_precision():
             super().setup_environment()
@@ -141,26 +152,30 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         setattr(module, private.DEVICE_MESH, self.mesh.device_mesh)
         # Dataset splits and initial weights must agree, whether or not the user has set a seed.
         share_ambient_state(dist.group.WORLD, self.root_device)
-        self._sampler_seed = broadcast_object(torch.initial_seed(), dist.group.WORLD)
+        self.sampler_seed: int = broadcast_object(torch.initial_seed(), dist.group.WORLD)
 
         trainer = module.trainer
-        self._splits_loaders = private.injects_samplers(trainer)
+        self.splits_loaders = private.injects_samplers(trainer)
         if trainer.state.fn != TrainerFn.PREDICTING or self.data_size == 1:
             private.stop_injecting_samplers(trainer, self._swaps)
-        self.signals = StopSignals(trainer, self._swaps)
+        self.signals, self._averagers = StopSignals(trainer, self._swaps), Averagers(trainer, self._swaps)
+        self.expect_failures(trainer, self._swaps)
+        adapt_callbacks(trainer, self.mesh, self._swaps)
 
     @override
     def process_dataloader(self, dataloader: Any) -> Any:
         assert self.lightning_module is not None
         trainer: Any = self.lightning_module.trainer
+        # Lightning starts the loader next, which may shuffle.
+        share_ambient_state(self.mesh.peers, self.root_device)
         if isinstance(dataloader, loaders.BroadcastLoader):
             return dataloader
-        if self._splits_loaders and trainer.state.fn != TrainerFn.PREDICTING:
+        if self.splits_loaders and trainer.state.fn != TrainerFn.PREDICTING:
             epoch = trainer.fit_loop.epoch_progress.current.processed
             is_training = not (trainer.evaluating or trainer.sanity_checking)
-            split = partial(loaders.split_by_data_rank, seed=self._sampler_seed, epoch=epoch, pad=is_training)
+            split = partial(loaders.split_by_data_rank, seed=self.sampler_seed, epoch=epoch, pad=is_training)
             dataloader = split(dataloader, self.mesh)
-        loaders.seed_workers_by_data_rank(dataloader, self.mesh)
+        loaders.prepare_workers(dataloader, self.mesh, outlive_sigterm=True)
         if self.broadcast_batches and self.mesh.peers is not None:
             return loaders.BroadcastLoader(dataloader, self.mesh, self.root_device)
         return dataloader
@@ -177,6 +192,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
             shard = partial(shard_parameters, splits_sequence=self.tensor_sequence_parallel, fsdp=self.fsdp is True)
             shard(module, self.mesh, self.root_device, module.tensor_parallel_plan(), gathered=gathered)
             module._seqpar_sharding = wanted, gathered
+            guard_save_pretrained(module)
         elif module._seqpar_sharding not in ((wanted, gathered), (wanted, None)):
             raise RuntimeError(
                 "This module's parameters are already sharded for another mesh or another mixed precision. Save a "
@@ -187,51 +203,32 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
     def setup(self, trainer: pl.Trainer) -> None:
         module = self.lightning_module
         assert module is not None and self.accelerator is not None
-        if not self.shards_parameters and "_seqpar_sharding" not in vars(module):
-            super().setup(trainer)
-            return
         self.accelerator.setup(trainer)
-        self.apply_tensor_parallelism()
+        is_sharded = self.shards_parameters or "_seqpar_sharding" in vars(module)
+        if is_sharded:
+            refuse_pruning(trainer)
+            self.apply_tensor_parallelism()
         self.precision_plugin.convert_module(module).to(self.root_device)
         if self.fsdp == "manual" and not self.has_own_fsdp:
             raise ValueError("`fsdp='manual'` needs `configure_model` to call `fully_shard`, but nothing is sharded.")
-        self.gradient_sync = GradientSync(module, self.mesh)
-        # FSDP keeps buffers from one forward to the next, and training cannot use those of inference mode.
-        for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
-            self._swaps.set(loop, "inference_mode", False)
+        self.gradient_sync = sync = GradientSync(module, self.mesh, self.ddp_options, self.communication_hook)
+        if not is_sharded:
+            sync.share_weights()
+        self._averagers.set_up(module)
+        if self.syncs_batch_norm:
+            sync_batch_norms(module, self.mesh.data, self._swaps)
+            self.leave_batch_norm(self._swaps)
         if trainer.state.fn == TrainerFn.FITTING:
             self.setup_optimizers(trainer)
-            for optimizer in self.optimizers:
-                GroupsByMesh(optimizer)
+            self._hooks = [hook for each in self.optimizers for hook in prepare_optimizer(each, [sync])]
         self.setup_precision_plugin()
-        adapt_to_shards(self.precision_plugin, self._swaps)
-        # Before `on_after_backward`, which must see finished gradients as it does under DDP.
-        self._swaps.wrap(self.precision_plugin, self.gradient_sync.then, method="post_backward")
-
-    @override
-    def configure_ddp(self) -> None:
-        if self.world_size > 1:
-            super().configure_ddp()
-
-    @override
-    def wrap_in_ddp(self, model: nn.Module) -> DistributedDataParallel:
-        ddp = wrap_in_ddp(model, self._swaps, self.ddp_options)
-        self._unused = UnusedParameters(ddp)
-        # Before `on_after_backward`, which must see finished gradients.
-        self._swaps.wrap(self.precision_plugin, self._unused.then, method="post_backward")
-        return ddp
-
-    @override
-    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
-        # Not through DDP, whose forward may wait for data ranks that have no batch.
-        assert self.lightning_module is not None
-        with self.precision_plugin.val_step_context():
-            return self.lightning_module.validation_step(*args, **kwargs)
-
-    @override
-    def on_validation_start(self) -> None:
-        if isinstance(self.model, DistributedDataParallel) and self.model.will_sync_module_buffers():
-            self.model._sync_buffers()
+        # Inside `on_before_backward` and `on_after_backward`, so that the second sees finished gradients.
+        self._swaps.wrap(self.precision_plugin, sync.run, method="backward")
+        if is_sharded:
+            adapt_to_shards(self.precision_plugin, self._swaps)
+            # FSDP keeps buffers from one forward to the next, and training cannot use those of inference mode.
+            for loop in (trainer.validate_loop, trainer.test_loop, trainer.predict_loop):
+                self._swaps.set(loop, "inference_mode", False)
 
     @override
     def reduce(self, tensor: Tensor, group: Any = None, reduce_op: Any = "mean") -> Tensor:
@@ -241,23 +238,9 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         is_mean = reduce_op in ("mean", "avg") and isinstance(tensor, Tensor) and not tensor.is_floating_point()
         return super().reduce(tensor.float() if is_mean else tensor, group, reduce_op)
 
-    @contextmanager
     @override
-    def block_backward_sync(self) -> Iterator[None]:
-        if self.gradient_sync is not None:
-            self.gradient_sync.is_blocked = True
-        try:
-            with super().block_backward_sync():
-                yield
-        finally:
-            if self.gradient_sync is not None:
-                self.gradient_sync.is_blocked = False
-
-    @override
-    def pre_backward(self, closure_loss: Tensor) -> None:
-        super().pre_backward(closure_loss)
-        if self.gradient_sync is not None:
-            self.gradient_sync.before_backward()
+    def block_backward_sync(self) -> Any:
+        return nullcontext() if self.gradient_sync is None else self.gradient_sync.blocked()
 
     def release_parameters(self) -> None:
         """Return parameters that FSDP has kept whole after a forward to their shards."""
@@ -270,13 +253,17 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         if self.shards_parameters:
             self.apply_tensor_parallelism()
         super().load_model_state_dict(checkpoint, strict)
+        # Callbacks are restored next.
+        self._averagers.set_up(self.lightning_module)
 
     @override
     def on_exception(self, exception: BaseException) -> None:
         super().on_exception(exception)
-        # In training, all ranks stop on a signal together.
-        is_agreed = isinstance(exception, SIGTERMException) and not self.signals.stops_evaluation
-        self._has_failed = not is_agreed
+        if self.shards_parameters:
+            explain_grad_norm(exception)
+        # In `fit`, all ranks stop on a signal together.
+        is_fit = self.signals is not None and self.signals.trainer.state.fn == TrainerFn.FITTING
+        self._has_failed = not (isinstance(exception, SIGTERMException) and is_fit)
 
     @override
     def teardown(self) -> None:
@@ -289,29 +276,21 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
                 guard.release()
         if self.mesh.rendezvous is not None:
             self.mesh.rendezvous.is_closed = True
-        if self.gradient_sync is not None and self.lightning_module is not None:
+        if self.gradient_sync is not None and "_seqpar_sharding" in vars(self.lightning_module):
             # Shards stay on their devices, where their meshes expect them.
             self.gradient_sync.release_parameters()
             self._swaps.set(self.lightning_module, "cpu", lambda: None)
             self.hide_optimizers(self._swaps)
-        if self._unused is not None:
-            self._unused.remove()
+        for hook in self._hooks:
+            hook.remove()
         super().teardown()
         self._swaps.undo()
         self._forget_run()
 
     @override
     def __getstate__(self) -> dict[str, Any]:
-        return {key: value for key, value in super().__getstate__().items() if key != "_guard"} | {"mesh": Mesh()}
-
-
-def wrap_in_ddp(model: nn.Module, swaps: Swaps, options: dict[str, Any]) -> DistributedDataParallel:
-    # Buffers that are not saved are derived ones, such as rotary tables that follow each data rank's own batch.
-    saved = model.state_dict().keys()
-    derived = [name for name, _ in model.named_buffers() if name not in saved]
-    ignored = [*getattr(model, "_ddp_params_and_buffers_to_ignore", ()), *derived]
-    swaps.set(model, "_ddp_params_and_buffers_to_ignore", ignored)
-    return DistributedDataParallel(model, **options)
+        state = {key: value for key, value in super().__getstate__().items() if key not in ("_guard", "_verdict")}
+        return state | {"mesh": Mesh()}
 
 
 def mesh_of(trainer: pl.Trainer) -> Mesh:
@@ -320,6 +299,14 @@ def mesh_of(trainer: pl.Trainer) -> Mesh:
         return trainer.strategy.mesh
     world = dist.group.WORLD if trainer.world_size > 1 and dist.is_initialized() else None
     return Mesh(data=world, data_context=world)
+
+
+def from_each_data_rank(trainer: pl.Trainer, own: Any) -> list[Any]:
+    """The value of each group's first rank. A rank that saves alone has None for the other groups."""
+    mesh = mesh_of(trainer)
+    if isinstance(trainer.strategy, SequenceParallelStrategy) and trainer.strategy.is_alone:
+        return [own if rank == mesh.data_rank else None for rank in range(mesh.data_size)]
+    return gather_objects(broadcast_object(own, mesh.peers), mesh.data)
 
 
 for _attention in ("auto", "ring", "ulysses", "hybrid"):

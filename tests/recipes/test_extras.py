@@ -110,6 +110,8 @@ def test_cli_extra_runs_the_readmes_command_as_the_cpu_does(tmp_path):
         huggingface_hub.hf_hub_download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
     except OSError as error:
         pytest.skip(f"The model cannot be downloaded: {error}")
+    # Two ranks of this model need the memory.
+    ranks.stop_all()
     environment, losses = Environment(tmp_path / "venv", "cli"), {}
     assert environment.run("-c", "import accelerate", cwd=tmp_path).returncode
     for accelerator, devices in (("npu", 2), ("cpu", 1)):

@@ -1,4 +1,6 @@
 import os
+import pickle
+import shutil
 import signal
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from lightning.pytorch.utilities.exceptions import SIGTERMException
 
 from lightning_seqpar import consolidate_checkpoint
 from tests import fitting, ranks, tiny
+from tests.trainer import twins
 from tests.trainer.test_model_parallel import TIED, TP, TSP, with_lora
 
 ROWS = [tiny.rows([5, (24, 9)], seed=seed) for seed in range(8)]
@@ -296,3 +299,55 @@ def test_checkpoints_of_format_1_still_resume(name):
     """Both were saved by `fit_small` after 2 steps, on 2 ranks with FSDP. Never write them again."""
     resumed = ranks.run(2, fit_small, {}, 4, ckpt_path=Path(__file__).with_name("format_1") / name)
     assert_continues(resumed, ranks.run(2, fit_small, {}, 4)[0])
+
+
+class OwnStateDict(twins.Plain):
+    strict_loading = False
+
+    def state_dict(self):
+        return {"renamed.bias": self.model.head.bias.detach()} | self.model.blocks.state_dict(prefix="model.blocks.")
+
+
+def save_twice(strategy, path, kind=twins.Plain):
+    module, trainer = twins.make(kind, strategy, max_steps=1)
+    trainer.fit(module, twins.loader(trainer))
+    trainer.save_checkpoint(path), trainer.save_checkpoint(path)
+    module, trainer = twins.make(kind, strategy)
+    trainer.validate(module, twins.loader(trainer, 2), ckpt_path=path, verbose=False, weights_only=True)
+    return twins.weights(module.model.blocks)
+
+
+@pytest.mark.parametrize("strategy", [{}, {"fsdp": True}])
+def test_a_modules_own_state_dict_without_arguments(tmp_path, strategy):
+    twins.assert_alike((2, strategy), save_twice, tmp_path / "own.ckpt", OwnStateDict)
+    assert "renamed.bias" in torch.load(tmp_path / "own.ckpt")["state_dict"]
+
+
+SHARDED = {"fsdp": True, "sharded_checkpoints": True}
+
+
+def test_a_sharded_save_deletes_only_the_shards_of_earlier_saves(tmp_path):
+    shutil.copytree(Path(__file__).with_name("format_1") / "sharded.ckpt", tmp_path, dirs_exist_ok=True)
+    users = {tmp_path / "shards-of-my-data", tmp_path / "shards-00000001"}
+    for folder in users:
+        folder.mkdir()
+    ranks.run(2, save_twice, SHARDED, tmp_path)
+    assert len(set(tmp_path.glob("shards-*")) - users) == 1 and all(folder.exists() for folder in users)
+    torch.save({"mine": 1}, tmp_path / "index.pt")
+    twins.assert_refused((2, SHARDED), "index.pt is in the way", save_twice, tmp_path)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_sharded_checkpoints_metadata_runs_no_code(tmp_path):
+    folder = shutil.copytree(Path(__file__).with_name("format_1") / "sharded.ckpt", tmp_path / "copy.ckpt")
+    next(folder.glob("*/.metadata")).write_bytes(pickle.dumps(MakesAFolder(str(tmp_path / "made"))))
+    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
+        consolidate_checkpoint(folder, tmp_path / "whole.ckpt", weights_only=True)
+    assert not (tmp_path / "made").exists()

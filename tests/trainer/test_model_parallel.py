@@ -1,6 +1,5 @@
 """Tensor parallelism and FSDP against one process."""
 
-import lightning as L
 import pytest
 import torch
 import torch.nn.functional as F
@@ -256,20 +255,18 @@ def count_gradient_reductions():
 
     calls = []
 
-    class Counting(L.Callback):
-        def on_train_start(self, trainer, module):
-            def hook(state, bucket):
-                calls.append(trainer.fit_loop.epoch_loop.batch_idx)
-                return allreduce_hook(state, bucket)
+    def hook(state, bucket):
+        calls.append(module.trainer.fit_loop.epoch_loop.batch_idx)
+        return allreduce_hook(state, bucket)
 
-            trainer.strategy.model.register_comm_hook(None, hook)
-
-    fitting.fit_tiny(BATCHES, accumulate_grad_batches=3, callbacks=[Counting()])
+    module = fitting.LanguageModel(tiny.model())
+    fitting.fit(module, BATCHES * 2, {"ddp_comm_hook": hook}, accumulate_grad_batches=3)
     return set(calls)
 
 
 def test_gradients_are_reduced_on_final_micro_batches_only():
-    assert ranks.run(2, count_gradient_reductions) == [{2, 5}] * 2
+    """The first reduction is not in buckets, as it shows their order."""
+    assert ranks.run(2, count_gradient_reductions) == [{5, 8, 11}] * 2
 
 
 class Tables(fitting.LanguageModel):

@@ -4,15 +4,19 @@ import ast
 import inspect
 import re
 import signal
+import time
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import lightning as L
 import pytest
 import torch
 from lightning.fabric.strategies import DDPStrategy as FabricDDP
 from lightning.pytorch.accelerators import CPUAccelerator
+from lightning.pytorch.callbacks import ModelCheckpoint, ThroughputMonitor
 from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import DDPStrategy
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -30,7 +34,12 @@ def trainer(**options):
     ("ours", "name"),
     [
         (kind, name)
-        for kind in (private.DDPBase, private.ScriptLauncherBase, private.ProcessLauncherBase)
+        for kind in (
+            private.DDPBase,
+            private.ScriptLauncherBase,
+            private.ProcessLauncherBase,
+            private.ChoosingConnector,
+        )
         for name, value in vars(kind).items()
         if name.startswith("_") and inspect.isfunction(value)
     ],
@@ -86,9 +95,7 @@ def test_the_training_loop():
                 and fetcher.batches == []
                 and fetcher.done in (True, False)
             )
-            assert (
-                private.training_loaders(self.trainer) == [loader] and private.take_unloaded_states(self.trainer) == []
-            )
+            assert private.training_loaders(self.trainer) == [loader]
             events.append((fetcher.fetched, private.logged_step(self.trainer)))
 
     trainer().fit(Watching(), loader)
@@ -108,9 +115,67 @@ def test_signals(tmp_path):
     own.fit(Signalled())
     assert received == [signal.SIGTERM] and not own.received_sigterm
     private.note_sigterm(own)
-    assert own.received_sigterm and private.next_signal_checkpoint(own) == str(tmp_path / "hpc_ckpt_1.ckpt")
-    private.fix_signal_checkpoint(own, Swaps(), "here")
-    assert private.next_signal_checkpoint(own) == "here"
+    assert own.received_sigterm
+
+
+def test_what_the_strategy_does_in_ddps_place():
+    strategy = private.DDPBase(ddp_comm_state=1, ddp_comm_hook=divmod, ddp_comm_wrapper=lambda hook: max)
+    assert strategy.communication_hook(5) == 5 and private.DDPBase().communication_hook is None
+    assert private.DDPBase(model_averaging_period=2).averages_models and not strategy.averages_models
+    stock = trainer(strategy="ddp", devices=2, sync_batchnorm=True).strategy
+    assert private.DDPBase.syncs_batch_norm.fget(stock)
+    private.DDPBase.leave_batch_norm(stock, Swaps())
+    assert not private.DDPBase.syncs_batch_norm.fget(stock)
+
+
+class Plateaus(BoringModel):
+    def validation_step(self, batch, batch_idx):
+        self.log("value", 2.0)
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.1)
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "value"}}
+
+
+def test_evaluation_and_the_metrics_that_decide(tmp_path):
+    saver, seen = ModelCheckpoint(tmp_path, "{value}"), []
+    monitor = ThroughputMonitor(len)
+    own = trainer(callbacks=[saver, monitor], enable_checkpointing=True, num_sanity_val_steps=0)
+
+    def first_batch_only(evaluate, *args):
+        seen.append(evaluate(*args))
+        raise StopIteration
+
+    private.wrap_evaluation_batches(own, Swaps(), first_batch_only)
+    private.wrap_scheduler_metric(own, Swaps(), lambda read, key: read(key) + 1)
+    private.wrap_checkpoint_metrics(saver, Swaps(), lambda read, *args: read(*args) | {"value": 7})
+    own.fit(Plateaus())
+    assert own.lr_scheduler_configs[0].scheduler.best == 3 and saver.best_model_path.endswith("value=7.ckpt")
+    assert [each.world_size for each in private.throughputs(monitor)] == [1, 1]
+    own.test(Plateaus(), verbose=False), own.predict(Plateaus())
+    assert len(seen) == 3 and len(private.loaders_of(own.fit_loop.epoch_loop.val_loop)) == 1
+    loop = torch.load(saver.best_model_path)["loops"]["fit_loop"]
+    private.set_saved_logged_step(loop, private.saved_logged_step(loop) + 5)
+    own.fit_loop.load_state_dict(loop)
+    assert private.logged_step(own) == 8
+
+
+def test_validation_by_the_clock():
+    own, start = trainer(val_check_interval=timedelta(hours=1), num_sanity_val_steps=0), time.monotonic()
+    assert private.validation_seconds(own) == 3600 and private.validation_seconds(trainer()) is None
+    setattr(own, private.VALIDATION_SECONDS, 0)
+    own.fit(Plateaus())
+    assert own.callback_metrics["value"] == 2 and start < private.last_validation(own) < time.monotonic()
+
+
+def test_choosing_a_checkpoint(tmp_path):
+    own, asked = trainer(default_root_dir=tmp_path), []
+    (tmp_path / "hpc_ckpt_1.ckpt").touch()
+    private.choose_checkpoints_with(own, lambda _, wanted, stock: asked.append((wanted, stock())))
+    with mock.patch.object(SLURMEnvironment, "detect", return_value=True):
+        own.fit(BoringModel())
+    assert asked == [(None, None)]
 
 
 def test_loaders_and_meta_tensors():

@@ -1,0 +1,138 @@
+"""From a checkpoint of any moment, a run goes on as the unbroken one did."""
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import GradientAccumulationScheduler
+from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from tests import ranks, tiny
+from tests.trainer import twins
+from tests.trainer.twins import DP2, Plain, samples
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+COUNT = 6
+
+
+class Counts(Plain):
+    """Its weight depends on the order of the samples, on the optimizer steps, and on a random number in each step."""
+
+    def build(self):
+        return torch.nn.Linear(1, 1)
+
+    def loss(self, batch):
+        return (self.model(batch["number"][:, None] / COUNT) - torch.rand(())).square().mean()
+
+
+class SavesEverywhere(L.Callback):
+    def __init__(self, folder, hooks):
+        self.folder, self.saved = folder, []
+        for hook in hooks:
+            setattr(self, hook, self.save)
+
+    def save(self, trainer, module, *_):
+        self.saved.append(self.folder / f"{len(self.saved)}.ckpt")
+        trainer.save_checkpoint(self.saved[-1])
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        return (samples(COUNT)[number] for number in torch.randperm(COUNT))
+
+
+class Loads(list):
+    loads = 0
+
+    def __getitem__(self, index):
+        Loads.loads += 1
+        return super().__getitem__(index)
+
+
+WORKERS = {"num_workers": 1, "multiprocessing_context": "fork"}
+LOADERS = {
+    "shuffled": lambda: DataLoader(samples(COUNT), 2, shuffle=True),
+    "own generator": lambda: DataLoader(samples(COUNT), 2, shuffle=True, generator=torch.Generator().manual_seed(1)),
+    "workers": lambda: DataLoader(samples(COUNT), 2, shuffle=True, **WORKERS),
+    "persistent workers": lambda: DataLoader(samples(COUNT), 2, shuffle=True, persistent_workers=True, **WORKERS),
+    "stateful": lambda: StatefulDataLoader(samples(COUNT), 2, shuffle=True),
+    "stream": lambda: DataLoader(Shuffled(), 2),
+    "any iterable": lambda: type("Batches", (), {"__iter__": lambda _: iter(DataLoader(samples(COUNT), 2))})(),
+}
+
+
+def train(strategy, kind, path=None, callbacks=(), validates=False, **options):
+    torch.manual_seed(bool(path))
+    module, trainer = twins.make(
+        Counts, strategy, callbacks=list(callbacks), **{"max_epochs": 2, "accelerator": "cpu", **options}
+    )
+    trainer.fit(module, LOADERS[kind](), DataLoader(samples(2), 2) if validates else None, ckpt_path=path)
+    return module.seen, twins.weights(module), trainer.global_step
+
+
+HOOKS = "on_train_epoch_start", "on_before_backward", "on_train_batch_end", "on_validation_end", "on_train_epoch_end"
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("shuffled", {}),
+        ("shuffled", {"accumulate_grad_batches": 2, "max_steps": 4}),
+        ("shuffled", {"validates": True, "val_check_interval": 2}),
+        ("shuffled", {"limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}),
+        ("own generator", {}),
+        ("workers", {}),
+        ("persistent workers", {}),
+        ("stateful", {}),
+        ("stateful", {"accumulate_grad_batches": 2, "validates": True, "val_check_interval": 1}),
+        ("stateful", {"limit_train_batches": 2, "max_steps": 4}),
+        ("stream", {}),
+        ("any iterable", {"accumulate_grad_batches": 2}),
+    ],
+)
+def test_from_any_moment(tmp_path, kind, options):
+    saver, (seen, weights, steps) = SavesEverywhere(tmp_path, HOOKS), train(None, kind, **options)
+    tiny.assert_close(train("auto", kind, callbacks=[saver], **options), (seen, weights, steps))
+    for path in saver.saved:
+        resumed = train("auto", kind, path, **options)
+        assert resumed[0] == seen[len(seen) - len(resumed[0]) :] and resumed[2] == steps, path.name
+        tiny.assert_close(resumed[1], weights, where=path.name)
+
+
+def test_skipped_samples_are_not_loaded(tmp_path, monkeypatch):
+    monkeypatch.setitem(LOADERS, "counted", lambda: DataLoader(Loads(samples(COUNT)), 2, shuffle=True))
+    saver = SavesEverywhere(tmp_path, ["on_train_batch_end"])
+    train("auto", "counted", callbacks=[saver])
+    Loads.loads = 0
+    assert len(train("auto", "counted", saver.saved[4])[0]) == Loads.loads == 2
+
+
+def test_an_epoch_that_was_cut_short_is_finished_first(tmp_path):
+    saver = SavesEverywhere(tmp_path, ["on_train_epoch_end"])
+    callbacks = [GradientAccumulationScheduler({0: 2})]
+    first, unbroken = (
+        train("auto", "shuffled", callbacks=[saver, *callbacks], max_steps=1),
+        train(None, "shuffled", callbacks=callbacks),
+    )
+    rest = train("auto", "shuffled", saver.saved[0], callbacks=callbacks)
+    tiny.assert_close((first[0] + rest[0], *rest[1:]), unbroken)
+
+
+def unseeded(strategy, batch_size, folder, path=None, **options):
+    torch.seed()
+    module, trainer = twins.make(Plain, strategy, **options)
+    trainer.fit(module, DataLoader(samples(24), batch_size, shuffle=True), ckpt_path=path)
+    trainer.save_checkpoint(folder / "stopped.ckpt")
+    return module.seen if trainer.strategy.mesh.context_rank == 0 else []
+
+
+@pytest.mark.parametrize(
+    "parts", [[(DP2, 2), (DP2, 2), (twins.CP2, 3), (DP2, 1)], [(twins.CP2, 4), (DP2, 2), (DP2, 2), (DP2, 3)]]
+)
+def test_an_unseeded_run_sees_each_sample_once_on_changing_data_and_batch_sizes(tmp_path, parts):
+    seen, path = [], None
+    for steps, ((world, strategy), batch_size) in zip((1, 2, 4, -1), parts, strict=True):
+        for own in ranks.run(world, unseeded, strategy, batch_size, tmp_path, path, max_steps=steps):
+            seen += own
+        path = tmp_path / "stopped.ckpt"
+    assert sorted(seen) == list(range(24)) != seen
