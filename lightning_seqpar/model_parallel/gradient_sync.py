@@ -82,7 +82,7 @@ class GradientSync:
     @contextmanager
     def backward(self) -> Iterator[None]:
         """Run a backward inside, on every rank."""
-        if self._is_running:
+        if self._is_running or (self.mesh.data_context is None and self.mesh.tensor is None and not self.fsdp_modules):
             yield
             return
         self._is_running = True
@@ -128,7 +128,7 @@ class GradientSync:
         if self._due:
             with torch.no_grad(), self._reducing():
                 pass
-        elif self._stepped is None or optimizer in self._stepped:
+        elif self.mesh.data_context is not None and (self._stepped is None or optimizer in self._stepped):
             stepped = {x for group in optimizer.param_groups for x in group["params"]}
             own = [x for x in self.parameters().values() if x in stepped and mesh_dims(x) <= {"tensor"}]
             reduce_gradients(own, self.mesh.data_context, mean=True)

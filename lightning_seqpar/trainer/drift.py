@@ -39,7 +39,7 @@ def _compared(sync: GradientSync) -> list[tuple[int, dict[str, Tensor]]]:
 @torch.no_grad()
 def _checksum(x: Tensor) -> Tensor:
     """The sum of the bits as integers, which neither the hardware nor the order of additions changes."""
-    own = local(x).detach().reshape(-1)
+    own = local(x).detach().flatten()
     return own.view(_INTEGERS.get(own.itemsize, torch.int32)).sum(dtype=torch.int32)
 
 
@@ -71,6 +71,7 @@ def require_equal_weights(checksums: list[list[int]], sync: GradientSync) -> Non
             names = [name for name in first | other if first.get(name) != other.get(name)]
             raise RuntimeError(
                 f"Ranks {odd % period} and {odd} should hold the same weights, but {len(names)} differ, first "
-                f"{names[0]!r}. Something has changed weights or gradients on some ranks only, or by each rank's own "
-                "batch or random numbers. Make that change alike on all ranks, or keep the value in a buffer."
+                f"{next(iter(names), None)!r}. Something has changed weights or gradients on some ranks only, or by "
+                "each rank's own batch or random numbers. Make that change alike on all ranks, or keep the value in a "
+                "buffer."
             )

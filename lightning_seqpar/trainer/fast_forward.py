@@ -5,6 +5,7 @@ from itertools import chain, cycle, islice
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
 
 from lightning_seqpar.distributed.mesh import Mesh
@@ -30,11 +31,20 @@ def _generators(loader: Any) -> list[torch.Generator]:
     return [each for each in found if isinstance(each, torch.Generator)]
 
 
+def generator_states(loader: Any) -> list[torch.Tensor]:
+    return [generator.get_state() for generator in _generators(loader)]
+
+
+def set_generators(loader: Any, states: list[torch.Tensor]) -> None:
+    for generator, state in zip(_generators(loader), states, strict=False):
+        generator.set_state(state)
+
+
 def note_order(loader: Any, device: torch.device, *, is_first: bool) -> Order:
     """Call just before the loader is iterated."""
     return {
         "at_start": ambient_state(device),
-        "generators": [generator.get_state() for generator in _generators(loader)],
+        "generators": generator_states(loader),
         "has_workers": bool(getattr(loader, "num_workers", 0)),
         "seeds_workers": is_first or not getattr(loader, "persistent_workers", False),
     }
@@ -42,8 +52,7 @@ def note_order(loader: Any, device: torch.device, *, is_first: bool) -> Order:
 
 def _rewind(loader: Any, order: Order, device: torch.device) -> None:
     set_ambient_state(order["at_start"], device)
-    for generator, state in zip(_generators(loader), order["generators"], strict=False):
-        generator.set_state(state)
+    set_generators(loader, order["generators"])
 
 
 def _drawn_again(sampler: Any, loader: DataLoader, order: Order | None, device: torch.device) -> Iterator[Any]:
@@ -82,13 +91,12 @@ def _index_sampler_name(loader: DataLoader) -> str:
 
 
 def _continue_with(fetcher: Any, loader: DataLoader, left: Iterator[Any]) -> None:
-    name, states = _index_sampler_name(loader), [(each, each.get_state()) for each in _generators(loader)]
+    name, states = _index_sampler_name(loader), generator_states(loader)
     fetcher.teardown()
     with Swaps() as swaps:
         swaps.set(loader, name, _Remainder(getattr(loader, name), left))
         iter(fetcher)
-    for generator, state in states:
-        generator.set_state(state)
+    set_generators(loader, states)
 
 
 def skip_indices(fetcher: Any, loader: DataLoader, order: Order | None, batches: int, device: torch.device) -> None:
@@ -103,10 +111,14 @@ def skip_batches(fetcher: Any, loaders: list[Any], order: Order | None, batches:
     # Iterating the fetcher restarts it. An iterator cannot start again, and Lightning may have taken its first batch.
     if not any(isinstance(loader, Iterator) for loader in loaders):
         if order is not None:
+            if order["seeds_workers"]:
+                fetcher.teardown()
             _rewind(loaders[0], order, device)
         iter(fetcher)
     if order is not None:
         set_ambient_state(order["at_first_batch"], device)
+    if batches:
+        rank_zero_info(f"Reading past the {batches} batches of this epoch that have been trained on.")
     if (found := sum(1 for _ in islice(iter(fetcher.__next__, None), batches))) < batches:
         raise RuntimeError(
             f"The checkpoint is {batches} batches into its epoch, but the training data ends after {found}. Resume "

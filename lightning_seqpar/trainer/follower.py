@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import Trainer
+from torch import Tensor
 
 from lightning_seqpar.rng.ambient import ambient_state
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.trainer import private
 from lightning_seqpar.trainer.accumulation import ReadAhead
-from lightning_seqpar.trainer.fast_forward import Order, note_order, samples_per_batch
+from lightning_seqpar.trainer.fast_forward import Order, generator_states, note_order, samples_per_batch
 from lightning_seqpar.trainer.strategy import mesh_of
 
 
@@ -43,6 +44,8 @@ class RankPosition:
     loaders: list[Any] | None = None
     loaders_at_start: list[Any] | None = None
     order: Order | None = None
+    # Once an epoch has no batch left: the loader's own, from which the next order is drawn.
+    generators: list[Tensor] | None = None
     # The random state at the position, if the checkpoint's is a later one.
     ambient: dict[str, Any] | None = None
 
@@ -65,6 +68,9 @@ class Follower:
         # The last batch whose end has begun, has had its validation, and is over.
         self._ending = self._validated = self._ended = -1
 
+    def forget(self) -> None:
+        self.start = self.loaded = self.order = None
+
     def follow(self, swaps: Swaps) -> None:
         loop = self.trainer.fit_loop.epoch_loop
         swaps.wrap(self.trainer.strategy, self._before_first_iteration, method="process_dataloader")
@@ -85,7 +91,12 @@ class Follower:
     def _start_epoch(self, start: Callable, fetcher: Any) -> None:
         trainer, device = self.trainer, self.trainer.strategy.root_device
         self.read_ahead.start_epoch()
-        iterator, order = fetcher.iterator, note_order(private.training_loaders(trainer)[0], device, is_first=False)
+        loop = trainer.fit_loop
+        # Otherwise Lightning keeps the iterator that it made when it set the loaders up.
+        if self.order is None or (
+            trainer.current_epoch > 0 and not loop.is_resuming and not loop.epoch_loop.restarting
+        ):
+            self.order = note_order(private.training_loaders(trainer)[0], device, is_first=False)
         start(fetcher)
         self._ambient, self._ending, self._validated = ambient_state(device), -1, -1
         self._ended = batches = self._progress.current.ready
@@ -94,8 +105,7 @@ class Follower:
             self.order = self.loaded.order
             self.read_ahead.know({0: self.loaded.loaders_at_start, batches: self.loaded.loaders})
         else:
-            order = order if fetcher.iterator is not iterator or self.order is None else self.order
-            self.order = {**order, "at_first_batch": self._ambient}
+            self.order = {**self.order, "at_first_batch": self._ambient}
             self.start = Position(trainer.current_epoch, batches, 0, 0, samples=0 if batches == 0 else None)
         self.loaded = None
 
@@ -136,11 +146,13 @@ class Follower:
         total, step = progress.total.processed - done + batches, private.logged_step(trainer)
         step += is_open and (is_over or not owes)
         states = self.read_ahead.loader_states(None if is_exhausted else batches)
+        loaders = private.training_loaders(trainer)
+        generators = generator_states(loaders[0]) if is_exhausted else None
         if is_over:
-            return Position(start.epoch + 1, None, total, step), RankPosition(states)
-        each = samples_per_batch(private.training_loaders(trainer), mesh_of(trainer).data_size)
+            return Position(start.epoch + 1, None, total, step), RankPosition(states, generators=generators)
+        each = samples_per_batch(loaders, mesh_of(trainer).data_size)
         samples = None if each is None or start.samples is None else start.samples + (batches - start.batches) * each
         is_earlier = batches < progress.current.ready or (owes and self._ending == done)
         position = Position(start.epoch, batches, total, step, is_exhausted, owes, samples, each, start.first_data_size)
         ambient = self._ambient if is_earlier else None
-        return position, RankPosition(states, self.read_ahead.loader_states(0), self.order, ambient)
+        return position, RankPosition(states, self.read_ahead.loader_states(0), self.order, generators, ambient)

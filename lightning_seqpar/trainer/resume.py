@@ -9,7 +9,6 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch.callbacks import GradientAccumulationScheduler
-from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.data import sized_len
 
 from lightning_seqpar.rng.ambient import restoring_ambient, set_ambient_state
@@ -46,7 +45,9 @@ def _from_format_1(saved: dict[str, Any], loop: dict[str, Any]) -> dict[str, Any
         position = Position(epoch + 1, None, total, step + owes)
     elif epoch >= 0:
         position = Position(epoch, done, total, step, is_exhausted, owes)
-    ranks = [{"loaders": states} for states in saved.get("loaders", [None] * saved["data_size"])]
+    # During an epoch's last batch, it saved the states that follow that batch.
+    is_known = "loaders" in saved and (is_exhausted or not progress["is_last_batch"])
+    ranks = [{"loaders": saved["loaders"][rank] if is_known else None} for rank in range(saved["data_size"])]
     return {**saved, "run": None, "sampler_seed": None, "position": position and vars(position), "data_ranks": ranks}
 
 
@@ -98,14 +99,17 @@ class Resumption:
         elif (position.batches is None or position.is_exhausted) and self.own.loaders:
             with restoring_ambient(self.device):
                 self._load_between_epochs(self.own.loaders)
-        for callback in vars(trainer)["callbacks"] if position.batches is not None else ():
-            if isinstance(callback, GradientAccumulationScheduler):
-                callback.on_train_epoch_start(trainer)
+        if self.own.generators is not None:
+            fast_forward.set_generators(loaders[0], self.own.generators)
 
     def start_epoch(self, start: Callable, fetcher: Any) -> None:
         trainer, loop = self.trainer, self.trainer.fit_loop
         if self.position.batches is None:
             return start(fetcher)
+        # Lightning calls no hook for the start of an epoch that has begun.
+        for callback in vars(trainer)["callbacks"]:
+            if isinstance(callback, GradientAccumulationScheduler):
+                callback.on_train_epoch_start(trainer)
         if not self.position.is_exhausted:
             with restoring_ambient(self.device):
                 self._move_loaders(fetcher)
@@ -170,10 +174,9 @@ class Resumption:
                 loader.load_state_dict(state)
         if is_exact and states:
             iter(fetcher)
-        elif len(loaders) == 1 and not stateful and fast_forward.has_sampler(loaders[0]):
+        elif position.batches and len(loaders) == 1 and not stateful and fast_forward.has_sampler(loaders[0]):
             fast_forward.skip_indices(fetcher, loaders[0], own.order, position.batches, self.device)
         else:
-            rank_zero_info(f"Reading past the {position.batches} batches of this epoch that have been trained on.")
             fast_forward.skip_batches(fetcher, loaders, own.order, position.batches, self.device)
 
     def _deal_anew(self, fetcher: Any, loader: Any) -> None:

@@ -31,6 +31,8 @@ class StepRunner(pl.Callback):
         if hasattr(pl_module, "_seqpar_run"):
             refuse_cpu_on_npu_host(trainer)
             self._follower, self._has_trained = self._follower or Follower(trainer), False
+            if stage == "fit":
+                self._follower.forget()
             self._run = TrainerRun(trainer, pl_module, self._follower)
             self._run.swaps.wrap(trainer.fit_loop, self._train, trainer, method="run")
 
@@ -87,10 +89,11 @@ class StepRunner(pl.Callback):
     def on_load_checkpoint(self, trainer: pl.Trainer, pl_module: pl.LightningModule, checkpoint: dict) -> None:
         if self._run is None:
             return
-        if trainer.state.fn == "fit":
-            self._run.follower.start = self._run.follower.loaded = None
-        # The learning-rate finder loads one to undo its search, and puts the loops back itself.
-        self._run.resumption = None if self._has_trained else Resumption.of(self._run.follower, checkpoint)
+        if self._has_trained:
+            # The learning-rate finder loads one to undo its search, and puts the loops back itself.
+            self._run.follower.forget()
+        else:
+            self._run.resumption = Resumption.of(self._run.follower, checkpoint)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_run": None, "_follower": None, "_has_trained": False}

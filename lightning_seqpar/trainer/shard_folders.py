@@ -33,7 +33,7 @@ def save_shards(checkpoint: dict[str, Any], folder: Path, group: Group) -> None:
         taken = folder if folder.is_file() else folder / _INDEX
         raise FileExistsError(f"{taken} is in the way of a sharded checkpoint, which is a folder. Choose another path.")
     if group_rank(group) == 0:
-        (folder / name).mkdir(parents=True)
+        (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / _MARK).touch()
     sharded = {path: leaf for path, leaf in tree.leaves(checkpoint) if isinstance(leaf, DTensor)}
     if sharded:

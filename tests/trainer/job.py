@@ -69,9 +69,16 @@ if __name__ == "__main__":
     strategy = SequenceParallelStrategy(start_method=start_method, fsdp=mode == "fsdp")
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     epochs = -1 if mode == "forever" else 1
+    if mode.startswith("raise"):
+        quiet |= {"callbacks": [L.pytorch.callbacks.OnExceptionCheckpoint(folder)], "enable_checkpointing": True}
     trainer = L.Trainer(
         accelerator="cpu", devices=2, strategy=strategy, max_epochs=epochs, default_root_dir=folder, **quiet
     )
-    trainer.fit(job, torch.utils.data.DataLoader([BATCH] * 3, batch_size=None))
+    trainer.fit(
+        job,
+        torch.utils.data.DataLoader(
+            [BATCH] * 3, batch_size=None, num_workers=int(mode == "forever"), persistent_workers=mode == "forever"
+        ),
+    )
     if trainer.is_global_zero:
         torch.save(job.model[0][0].state_dict(), folder / "weights.pt")

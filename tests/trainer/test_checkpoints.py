@@ -295,9 +295,10 @@ def test_a_checkpoint_saved_after_fit_skips_no_prefetched_batch(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["whole.ckpt", "sharded.ckpt"])
-def test_checkpoints_of_format_1_still_resume(name):
-    """Both were saved by `fit_small` after 2 steps, on 2 ranks with FSDP. Never write them again."""
-    resumed = ranks.run(2, fit_small, {}, 4, ckpt_path=Path(__file__).with_name("format_1") / name)
+@pytest.mark.parametrize("version", ["format_1", "format_2"])
+def test_checkpoints_of_every_format_resume(version, name):
+    """All were saved by `fit_small` after 2 steps, on 2 ranks with FSDP. Never write them again."""
+    resumed = ranks.run(2, fit_small, {}, 4, ckpt_path=Path(__file__).with_name(version) / name)
     assert_continues(resumed, ranks.run(2, fit_small, {}, 4)[0])
 
 

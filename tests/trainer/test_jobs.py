@@ -105,14 +105,15 @@ def test_one_ranks_failure_ends_the_whole_job(tmp_path, mode):
         wait_for_the_end(tmp_path)
         assert process.wait() != 0
     assert ("KeyError: 'planted'" in (tmp_path / "output").read_text()) == mode.startswith("raise")
+    assert (tmp_path / "on_exception.ckpt").exists() == mode.startswith("raise")
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_sigterm_and_ctrl_c_stop_cleanly(tmp_path, number):
     with started(tmp_path, *JOB, tmp_path, "forever") as process:
         wait_for_training(tmp_path)
-        # A terminal sends Ctrl-C to every process of the job.
-        (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
+        # A terminal and a scheduler send it to every process of the job, the loaders' workers too.
+        os.killpg(process.pid, number)
         wait_for_the_end(tmp_path)
         assert process.wait() == (number == signal.SIGINT)
     assert (tmp_path / "hpc_ckpt_1.ckpt").exists() == (number == signal.SIGTERM)

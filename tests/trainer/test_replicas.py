@@ -109,6 +109,8 @@ class SharedBlock(twins.Net):
 
 
 class Reentrant(Plain):
+    lr = 0.01
+
     def build(self):
         return SharedBlock()
 
@@ -143,12 +145,16 @@ SMALL_BUCKETS = {"bucket_cap_mb": 1e-4}
         (AssignsGradients, DP2_CP2),
         (IdleExperts, (2, {**DP2[1], **SMALL_BUCKETS})),
         (IdleExperts, (2, {**DP2[1], "fsdp": True})),
-        (Reentrant, (2, SMALL_BUCKETS)),
         (Sparse, DP2),
     ],
 )
 def test_whatever_is_trainable_is_averaged(kind, mesh):
     assert_alike(mesh, twins.fit, kind)
+
+
+def test_blocks_that_reentrant_checkpointing_adds_to_twice():
+    """In fp64, since four rounds of this sharp attention amplify rounding."""
+    assert_alike((2, SMALL_BUCKETS), twins.fit, Reentrant, precision="64-true", max_epochs=1, tolerance=1e-9)
 
 
 def test_a_line_search_follows_the_loss_of_all_data_ranks():
@@ -210,6 +216,7 @@ class Normalises(Plain):
 
 
 @pytest.mark.parametrize("mesh", [DP2_CP2_FSDP, CP2, (4, {"context_parallel_size": 1, "tensor_parallel_size": 2})])
+@pytest.mark.also_simulated
 def test_sync_batchnorm(mesh):
     expected = twins.fit(None, Normalises)
     tiny.assert_close(ranks.run(mesh[0], twins.fit, mesh[1], Normalises, sync_batchnorm=True), [expected] * mesh[0])
@@ -237,6 +244,7 @@ class OwnRate(Plain):
         (OwnRate, CP2, "The learning rates are [0.1] on rank 0 and [0.05] on rank 1"),
     ],
 )
+@pytest.mark.also_simulated
 def test_replicas_that_differ_are_an_error(kind, mesh, message):
     assert_refused(mesh, message, twins.fit, kind)
 
@@ -298,6 +306,7 @@ def decide(strategy):
     return module.validated, trainer.global_step, twins.weights(module)
 
 
+@pytest.mark.also_simulated
 def test_one_ranks_clock_or_wish_to_stop_decides_for_all():
     assert assert_alike(DP2_CP2, decide)[:2] == ([1, 5], 5)
 

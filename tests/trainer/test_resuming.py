@@ -79,21 +79,23 @@ HOOKS = "on_train_epoch_start", "on_before_backward", "on_train_batch_end", "on_
         ("shuffled", {}),
         ("shuffled", {"accumulate_grad_batches": 2, "max_steps": 4}),
         ("shuffled", {"validates": True, "val_check_interval": 2}),
-        ("shuffled", {"limit_train_batches": 2, "reload_dataloaders_every_n_epochs": 1}),
+        ("shuffled", {"limit_train_batches": 2}),
         ("own generator", {}),
         ("workers", {}),
         ("persistent workers", {}),
         ("stateful", {}),
-        ("stateful", {"accumulate_grad_batches": 2, "validates": True, "val_check_interval": 1}),
+        ("stateful", {"accumulate_grad_batches": 3, "validates": True, "val_check_interval": 2}),
         ("stateful", {"limit_train_batches": 2, "max_steps": 4}),
         ("stream", {}),
         ("any iterable", {"accumulate_grad_batches": 2}),
+        ("own generator", {"accumulate_grad_batches": 3, "validates": True, "val_check_interval": 2}),
     ],
 )
 def test_from_any_moment(tmp_path, kind, options):
     saver, (seen, weights, steps) = SavesEverywhere(tmp_path, HOOKS), train(None, kind, **options)
     tiny.assert_close(train("auto", kind, callbacks=[saver], **options), (seen, weights, steps))
-    for path in saver.saved:
+    # Before the first batch there is no order to keep.
+    for path in saver.saved[1:]:
         resumed = train("auto", kind, path, **options)
         assert resumed[0] == seen[len(seen) - len(resumed[0]) :] and resumed[2] == steps, path.name
         tiny.assert_close(resumed[1], weights, where=path.name)

@@ -161,6 +161,7 @@ def average_and_resume(strategy, folder, kind, path=None):
         ("swa", {**FSDP[1], "sharded_checkpoints": True}, {}),
     ],
 )
+@pytest.mark.also_simulated
 def test_averaged_weights_resume_on_another_mesh(tmp_path, kind, saved_on, resumed_on):
     expected = [average_and_resume(None, tmp_path / "plain", kind)] * 2
     tiny.assert_close(ranks.run(2, average_and_resume, saved_on, tmp_path, kind), expected)
@@ -168,9 +169,9 @@ def test_averaged_weights_resume_on_another_mesh(tmp_path, kind, saved_on, resum
 
 
 def find_rate(strategy, folder):
-    module, trainer = twins.make(Plain, strategy, accumulate_grad_batches=2, default_root_dir=folder)
+    module, trainer = twins.make(Plain, strategy, accumulate_grad_batches=2, max_epochs=3, default_root_dir=folder)
     found = Tuner(trainer).lr_find(
-        module, twins.loader(trainer), min_lr=1e-3, max_lr=0.1, num_training=5, update_attr=False
+        module, twins.loader(trainer), min_lr=1e-3, max_lr=0.1, num_training=5, early_stop_threshold=None
     )
     trainer.fit(module, twins.loader(trainer))
     return found.results["loss"], twins.weights(module)

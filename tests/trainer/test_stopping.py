@@ -8,7 +8,7 @@ from unittest import mock
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import EMAWeightAveraging, ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, WeightAveraging
 from lightning.pytorch.plugins.environments import LightningEnvironment, SLURMEnvironment
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 
@@ -83,9 +83,10 @@ def test_with_workers_and_twice_and_then_last(tmp_path):
 
 
 @pytest.mark.parametrize(("mesh", "validation"), [(DP2_CP2, 12), (DP2_CP2_FSDP, 5)])
+@pytest.mark.also_simulated
 def test_in_validation_it_does_not_wait_and_the_resumed_run_validates(tmp_path, mesh, validation):
     def callbacks():
-        return [EMAWeightAveraging(decay=0.5), ModelCheckpoint(tmp_path / "best", monitor="val_loss")]
+        return [WeightAveraging(), ModelCheckpoint(tmp_path / "best", monitor="val_loss")]
 
     stopped = run(mesh, tmp_path, ("on_validation_batch_start", 2), None, callbacks(), validation)
     assert [each["validated"] for each in stopped] == [2] * 4 and not checkpoints(tmp_path / "best")
