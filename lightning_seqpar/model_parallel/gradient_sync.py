@@ -13,6 +13,7 @@ from lightning_seqpar.distributed.buckets import OverlappedMean
 from lightning_seqpar.distributed.gradients import broadcast_tensors, local, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.model_parallel.fsdp_gradients import reducing_alike, sharded_parameters
+from lightning_seqpar.model_parallel.sharding import first_ranks_tensors
 from lightning_seqpar.model_parallel.tensor_plan import summed_slots
 from lightning_seqpar.step.wrappers import fsdp_modules
 
@@ -29,7 +30,7 @@ class GradientSync:
 
     def __init__(self, module: nn.Module, mesh: Mesh, options: Mapping[str, Any], hook: Callable | None = None) -> None:
         self.module, self.mesh, self.fsdp_modules = module, mesh, fsdp_modules(module)
-        self._shares_buffers = options.get("broadcast_buffers") is not False
+        self._shares_buffers = False not in (options.get("broadcast_buffers"), options.get("forward_sync_buffers"))
         size = int((options.get("bucket_cap_mb") or 25) * 2**20)
         self._mean = None if mesh.gradients is None else OverlappedMean(mesh.gradients, size, hook)
         self._is_blocked = self._is_running = False
@@ -63,7 +64,9 @@ class GradientSync:
 
     def share_weights(self) -> None:
         """Give a module that is not sharded the first rank's."""
-        broadcast_tensors([*self.parameters().values(), *self._saved_buffers()], self.mesh.data_context)
+        if self.mesh.data_context is not None:
+            first_ranks_tensors(self.parameters().items())
+            broadcast_tensors([*self.parameters().values(), *self._saved_buffers()], self.mesh.data_context)
 
     @contextmanager
     def blocked(self) -> Iterator[None]:

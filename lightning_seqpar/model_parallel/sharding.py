@@ -1,9 +1,9 @@
 """Sharding a module's parameters, for tensor parallelism and FSDP."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -115,6 +115,22 @@ def _fsdp_units(root: nn.Module) -> list[tuple[nn.Module, bool]]:
     return units
 
 
+class _Described(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    is_meta: bool
+
+
+def first_ranks_tensors(named: Iterable[tuple[str, Tensor]]) -> dict[str, _Described]:
+    """Raises unless this rank has the same names and shapes."""
+    own = {name: _Described(tuple(x.shape), x.dtype, x.is_meta) for name, x in named}
+    first = broadcast_object(own, dist.group.WORLD)
+    for name in {**first, **own}:
+        if name not in own or name not in first or own[name].shape != first[name].shape:
+            raise RuntimeError(f"This rank's model differs from rank 0's at {name!r}. Build one model on all ranks.")
+    return first
+
+
 class _Placer:
     def __init__(self, root: nn.Module, mesh: Mesh, device: torch.device, plan: TensorPlan | None) -> None:
         self.mesh, self.device, self.plan = mesh, device, plan
@@ -122,16 +138,10 @@ class _Placer:
         # The old tensor stays in the value, so that its id is not used again.
         self.replaced: dict[int, tuple[Tensor, Tensor]] = {}
         named = [*root.named_parameters(), *root.named_buffers()]
-        own = {name: (tuple(x.shape), x.dtype, x.is_meta) for name, x in named}
-        first = broadcast_object(own, dist.group.WORLD)
-        for name in {**first, **own}:
-            if name not in own or name not in first or own[name][0] != first[name][0]:
-                raise RuntimeError(
-                    f"This rank's model differs from rank 0's at {name!r}. Build one model on all ranks."
-                )
-            if first[name][2]:
-                raise RuntimeError(f"{name!r} is on the meta device on rank 0, which must hold the weights to send.")
-        self.dtypes = {id(x): first[name][1] for name, x in named}
+        first = first_ranks_tensors(named)
+        for name in (name for name, x in first.items() if x.is_meta):
+            raise RuntimeError(f"{name!r} is on the meta device on rank 0, which must hold the weights to send.")
+        self.dtypes = {id(x): first[name].dtype for name, x in named}
 
     def place(self, unit: nn.Module) -> None:
         pending = [module for module in unit.modules() if module not in self.done]

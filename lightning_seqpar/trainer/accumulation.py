@@ -39,6 +39,7 @@ class ReadAhead:
         self.loop: Any = trainer.fit_loop
         self._states: dict[int, list[Any]] = {}
         self._pulled: int | None = None
+        self._counts_batches = True
 
     def peek(self, count: int) -> list[Any]:
         fetcher = private.fetcher_of(self.loop)
@@ -63,6 +64,8 @@ class ReadAhead:
         """Call before a batch is pulled from the loaders."""
         fetcher = private.fetcher_of(self.loop)
         assert fetcher is not None
+        # A step that takes `dataloader_iter` pulls as many batches as it likes, and none is read ahead.
+        self._counts_batches = isinstance(fetcher, private.PrefetchingFetcher)
         pulled = fetcher.fetched + len(getattr(fetcher.iterator, "buffer", ()))
         self._pulled = pulled + 1
         done = self.loop.epoch_loop.batch_progress.current.processed
@@ -73,6 +76,7 @@ class ReadAhead:
 
     def loader_states(self, batches: int | None) -> list[Any] | None:
         """The stateful loaders' states after so many batches of the epoch, where that is known. For None, now."""
+        batches = batches if self._counts_batches else None
         if batches is not None and batches in self._states:
             return self._states[batches]
         return self._current_states() if batches in (None, self._pulled) else None

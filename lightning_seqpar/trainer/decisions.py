@@ -37,16 +37,17 @@ class Decisions:
     """Wraps the Trainer's loops. After a training batch, one exchange settles everything."""
 
     def __init__(self, trainer: Trainer, strategy: SequenceParallelStrategy, run: Callable[[], str], swaps: Swaps):
-        self.trainer, self.strategy, self.run, self.swaps = trainer, strategy, run, swaps
+        self.trainer, self.strategy, self.run = trainer, strategy, run
         self.mesh, self.device, self.signals = strategy.mesh, strategy.root_device, strategy.signals
         self.world: Group = dist.group.WORLD if trainer.world_size > 1 else None
         # Set by a validation step whose ranks have seen a signal.
         self.cuts_validation = False
-        self._request, self._compared_step, self._has_validated, self._has_saved = 0, trainer.global_step, False, False
+        self._request, self._compared_step, self._has_validated = 0, trainer.global_step, False
         self._interval = private.validation_seconds(trainer)
         swaps.set(trainer, private.VALIDATION_SECONDS, None if self._interval is None else math.inf)
 
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
+        self._end_training = fit_loop.on_run_end
         swaps.wrap(epoch_loop, self._before_epoch, method="on_run_start")
         swaps.wrap(epoch_loop, self._after_batch, method="on_advance_end")
         swaps.wrap(epoch_loop.val_loop, self._after_validation, method="on_run_end")
@@ -91,7 +92,7 @@ class Decisions:
                     swaps.set(trainer, private.VALIDATION_SECONDS, 0)
                 validate_if_due(*args)
         except _ValidationCut:
-            self._save_and_stop()
+            self._save_and_stop(is_finished=0 <= trainer.max_steps <= trainer.global_step)
         if self._has_validated:
             self._decide()
         has_stepped = loop.batch_progress.current.ready % trainer.accumulate_grad_batches == 0
@@ -123,24 +124,18 @@ class Decisions:
     def _after_epoch(self, end: Callable) -> None:
         end()
         if self._decide().request:
-            self.signals.save(self._request, self.run())
-            self._has_saved = True
-            # A resumed run that has nothing left to train would never call `on_train_end`.
-            if not self.trainer.fit_loop.done:
-                self._stop()
+            self._save_and_stop(is_finished=self.trainer.fit_loop.done)
 
     def _after_training(self, end: Callable) -> None:
         end()
-        if self._has_saved:
-            self._stop()
         if self._decide().request:
             self._save_and_stop()
 
-    def _save_and_stop(self) -> None:
+    def _save_and_stop(self, *, is_finished: bool = False) -> None:
         self.signals.save(self._request, self.run())
-        self._stop()
-
-    def _stop(self) -> None:
+        if is_finished:
+            # A resumed run that has nothing left to train would never call `on_train_end`.
+            self._end_training()
         self.strategy.stop_together()
         self.signals.stop()
 

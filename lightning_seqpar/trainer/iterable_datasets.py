@@ -3,6 +3,7 @@
 import zlib
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from lightning_seqpar.distributed.collectives import Group, gather_objects
@@ -21,7 +22,8 @@ class RowTally:
         self.data, self.total, self.batches = data, 0, 0
 
     def add(self, batch: Any, host: HostCopies) -> None:
-        for x in host.read_all([x for x in tensors(batch) if x.ndim and x.numel()]):
+        dense = [x for x in tensors(batch) if x.layout == torch.strided and not x.is_nested and x.ndim and x.numel()]
+        for x in host.read_all(dense):
             self.total += sum(zlib.crc32(row.data) for row in as_bytes(x).view(len(x), -1).numpy())
         self.batches += 1
 

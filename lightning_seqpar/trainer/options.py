@@ -3,14 +3,15 @@
 import inspect
 from typing import Any
 
+from torch.nn.parallel import DistributedDataParallel
+
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.kernels.select import check_kernel_name
 from lightning_seqpar.layout.planning import PLANNERS
 from lightning_seqpar.step.shard import Settings
 
-# All but the first two only tune or repair DDP's own way of averaging, and change nothing here.
-_DDP_OPTIONS = {"bucket_cap_mb", "broadcast_buffers", "find_unused_parameters", "static_graph"}
-_DDP_OPTIONS |= {"gradient_as_bucket_view", "skip_all_reduce_unused_params", "init_sync", "bucket_cap_mb_list"}
+# DDP's other options apply here too, or only tune its own way of averaging.
+_NEED_THE_WRAPPER = {"process_group", "device_mesh", "mixed_precision", "delay_all_reduce_named_params"}
 
 
 def _check_choice(name: str, value: Any, choices: list[Any]) -> None:
@@ -37,12 +38,14 @@ def check_options(strategy: Any) -> None:
         raise ValueError("`tensor_sequence_parallel=True` needs a `tensor_parallel_size` above 1.")
     if strategy.fsdp_shard_size is not None and strategy.fsdp is not True:
         raise ValueError(f"`fsdp_shard_size={strategy.fsdp_shard_size}` needs `fsdp=True`.")
-    # DDPStrategy keeps any keyword that it does not know for DDP.
-    for name in strategy.ddp_options.keys() - _DDP_OPTIONS:
-        own = list(inspect.signature(type(strategy)).parameters)[:-1]
-        raise TypeError(
-            f"`{name}` is not an option of the strategy. Its own are {own}, and DDP's {sorted(_DDP_OPTIONS)}."
-        )
+    # DDPStrategy keeps any keyword that it does not know for DDP, and LightningCLI passes all of DDP's defaults.
+    of_ddp = inspect.signature(DistributedDataParallel).parameters
+    for name, value in strategy.ddp_options.items():
+        if name not in of_ddp:
+            own = list(inspect.signature(type(strategy)).parameters)[:-1]
+            raise TypeError(f"`{name}` is not an option of the strategy or of DDP. The strategy's are {own}.")
+        if name in _NEED_THE_WRAPPER and value != of_ddp[name].default:
+            raise ValueError(f"DDP's `{name}` cannot apply, since the model is not wrapped in DDP. Remove it.")
 
 
 def check_ulysses_size(settings: Settings, context_size: int) -> None:

@@ -32,12 +32,9 @@ DEVICE_MESH = "_device_mesh"
 VALIDATION_SECONDS = "_val_check_time_interval"
 
 
-class DDPBase(DDPStrategy):
-    """Gives DDPStrategy's private settings and hooks public names."""
-
-    @property
-    def start_method(self) -> str:
-        return self._start_method
+class _SharedSettings:
+    _timeout: timedelta | None
+    _ddp_kwargs: dict[str, Any]
 
     @property
     def timeout(self) -> timedelta | None:
@@ -46,6 +43,14 @@ class DDPBase(DDPStrategy):
     @property
     def ddp_options(self) -> dict[str, Any]:
         return self._ddp_kwargs
+
+
+class DDPBase(DDPStrategy, _SharedSettings):
+    """Gives DDPStrategy's private settings and hooks public names."""
+
+    @property
+    def start_method(self) -> str:
+        return self._start_method
 
     def make_launcher(self) -> Any:
         """The last call while the Trainer is built."""
@@ -80,16 +85,8 @@ class DDPBase(DDPStrategy):
         swaps.set(self, "_optimizers", [])
 
 
-class FabricDDPBase(fabric_strategies.DDPStrategy):
+class FabricDDPBase(fabric_strategies.DDPStrategy, _SharedSettings):
     """The same for Fabric's."""
-
-    @property
-    def timeout(self) -> timedelta | None:
-        return self._timeout
-
-    @property
-    def ddp_options(self) -> dict[str, Any]:
-        return self._ddp_kwargs
 
     def use_sync_control(self, control: _BackwardSyncControl) -> None:
         self._backward_sync_control = control

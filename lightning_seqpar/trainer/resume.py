@@ -169,10 +169,15 @@ class Resumption:
                 "from a checkpoint at the end of an epoch."
             )
         is_exact = own.loaders is not None and len(stateful) == len(loaders)
+        if not is_exact and position.batches and not isinstance(fetcher, private.PrefetchingFetcher):
+            raise RuntimeError(
+                "A `training_step` that takes `dataloader_iter` may read any number of batches, so its loaders need "
+                "`state_dict` and `load_state_dict` to resume in the middle of an epoch."
+            )
         if states := own.loaders if is_exact else own.loaders_at_start:
             for loader, state in zip(stateful, self._one_for_each(states), strict=True):
                 loader.load_state_dict(state)
-        if is_exact and states:
+        if is_exact:
             iter(fetcher)
         elif position.batches and len(loaders) == 1 and not stateful and fast_forward.has_sampler(loaders[0]):
             fast_forward.skip_indices(fetcher, loaders[0], own.order, position.batches, self.device)

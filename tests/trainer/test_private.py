@@ -154,7 +154,7 @@ def test_evaluation_and_the_metrics_that_decide(tmp_path):
     assert own.lr_scheduler_configs[0].scheduler.best == 3 and saver.best_model_path.endswith("value=7.ckpt")
     assert [each.world_size for each in private.throughputs(monitor)] == [1, 1]
     own.test(Plateaus(), verbose=False), own.predict(Plateaus())
-    assert len(seen) == 3 and len(private.loaders_of(own.fit_loop.epoch_loop.val_loop)) == 1
+    assert len(seen) == 3 and len(private.loaders_of(own.predict_loop)) == 1
     loop = torch.load(saver.best_model_path)["loops"]["fit_loop"]
     private.set_saved_logged_step(loop, private.saved_logged_step(loop) + 5)
     own.fit_loop.load_state_dict(loop)

@@ -284,6 +284,8 @@ def test_what_one_rank_draws_in_a_hook_reaches_its_peers_before_the_next_batch()
 class DecidesAlone(Plain):
     """Only the last rank has a reason for each decision."""
 
+    lr = 0.02
+
     def on_train_batch_start(self, batch, batch_idx):
         return -1 if self.is_last_rank and (self.current_epoch, batch_idx) == (0, 2) else None
 

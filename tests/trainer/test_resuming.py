@@ -120,6 +120,36 @@ def test_an_epoch_that_was_cut_short_is_finished_first(tmp_path):
     tiny.assert_close((first[0] + rest[0], *rest[1:]), unbroken)
 
 
+class TakesTwo(Counts):
+    def training_step(self, dataloader_iter):
+        first, second = next(dataloader_iter)[0], next(dataloader_iter)[0]
+        return super().training_step(first, 0) + super().training_step(second, 0)
+
+
+def train_in_pairs(kind, path=None, callbacks=()):
+    module, trainer = twins.make(TakesTwo, "auto", callbacks=list(callbacks))
+    trainer.fit(module, kind(samples(COUNT)), ckpt_path=path)
+    return module.seen
+
+
+def test_a_step_that_takes_the_iterator_needs_a_stateful_loader(tmp_path):
+    saver = SavesEverywhere(tmp_path, ["on_train_batch_end"])
+    train_in_pairs(StatefulDataLoader, callbacks=[saver]), train_in_pairs(DataLoader, callbacks=[saver])
+    assert train_in_pairs(StatefulDataLoader, saver.saved[0]) == [2, 3, 4, 5]
+    with pytest.raises(RuntimeError, match="takes `dataloader_iter`"):
+        train_in_pairs(DataLoader, saver.saved[3])
+
+
+def test_loaders_of_mixed_kinds(tmp_path, monkeypatch):
+    monkeypatch.setitem(LOADERS, "mixed", lambda: [LOADERS[kind]() for kind in ("stateful", "shuffled")])
+    monkeypatch.setattr(
+        Counts, "training_step", lambda self, pair, _: sum(Plain.training_step(self, x, 0) for x in pair)
+    )
+    saver = SavesEverywhere(tmp_path, ["on_train_batch_end"])
+    seen = train("auto", "mixed", callbacks=[saver])[0]
+    assert [train("auto", "mixed", path)[0] for path in saver.saved[:5]] == [seen[4 * done :] for done in range(1, 6)]
+
+
 def unseeded(strategy, batch_size, folder, path=None, **options):
     torch.seed()
     module, trainer = twins.make(Plain, strategy, **options)

@@ -95,9 +95,10 @@ def test_in_validation_it_does_not_wait_and_the_resumed_run_validates(tmp_path, 
     tiny.assert_close(resumed, expected | {"batches": 4})
 
 
-def test_on_the_last_batch_it_saves_ends_training_and_stops(tmp_path):
-    stopped = run(CP2, tmp_path, ("on_train_batch_start", 8))[0]
-    tiny.assert_close(stopped, train(None, tmp_path))
+@pytest.mark.parametrize("options", [{}, {"max_steps": 8, "validation": 2}])
+def test_on_the_last_batch_it_saves_ends_training_and_stops(tmp_path, options):
+    stopped = run(CP2, tmp_path, ("on_train_batch_start", 8), **options)[0]
+    tiny.assert_close(stopped, train(None, tmp_path, **options))
     assert torch.load(tmp_path / "hpc_ckpt_1.ckpt")["global_step"] == 8
 
 

@@ -80,7 +80,7 @@ def samples(count):
 def make(kind, strategy, **options):
     """A module and its Trainer. Without a strategy, neither has anything of the library's."""
     if strategy is None:
-        return kind(), fitting.trainer("auto", **{"accelerator": "cpu", **options})
+        return kind(), fitting.trainer("auto", **{"accelerator": "cpu", "devices": 1, **options})
     mixed = type(kind.__name__, (SequenceParallelMixin, kind), {"tensor_parallel_plan": kind.tensor_parallel_plan})
     return mixed(), fitting.trainer(strategy, **options)
 
