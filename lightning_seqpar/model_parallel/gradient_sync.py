@@ -46,27 +46,40 @@ class GradientSync:
         for module in self.fsdp_modules:
             module.reshard()
 
-    def _without_ignored(self, named: Iterator[tuple[str, Any]]) -> dict[str, Tensor]:
-        ignored = getattr(self.module, "_ddp_params_and_buffers_to_ignore", ())
-        return {name: x for name, x in named if name not in ignored}
+    def _tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The parameters as the optimizers hold them, and the saved buffers. This runs for every backward.
+
+        Other buffers are derived ones, such as rotary tables that follow each data rank's own batch.
+        """
+        owners: list[Any] = [self.module]
+        for owner in owners:
+            owners += [child for child in owner._modules.values() if child is not None]
+        sharded = {id(whole): part for whole, part in sharded_parameters(self.fsdp_modules).items()}
+        parameters = {id(x): sharded.get(id(x), x) for owner in owners for x in owner._parameters.values()}
+        buffers = {
+            id(x): x
+            for owner in owners
+            for name, x in owner._buffers.items()
+            if name not in owner._non_persistent_buffers_set and not isinstance(x, DTensor)
+        }
+        ignored = {id(None)}
+        if names := getattr(self.module, "_ddp_params_and_buffers_to_ignore", ()):
+            named = [*self.module.named_parameters(), *self.module.named_buffers()]
+            ignored |= {id(x) for name, x in named if name in names}
+        kept = ([x for key, x in each.items() if key not in ignored] for each in (parameters, buffers))
+        return next(kept), next(kept)
 
     def parameters(self) -> dict[str, Tensor]:
-        """By name, as the optimizers hold them."""
-        sharded = sharded_parameters(self.fsdp_modules)
-        return self._without_ignored((name, sharded.get(x, x)) for name, x in self.module.named_parameters())
-
-    def _saved_buffers(self) -> list[Tensor]:
-        """The others are derived ones, such as rotary tables that follow each data rank's own batch."""
-        owners = self.module.modules()
-        derived = {owner._buffers.get(name) for owner in owners for name in owner._non_persistent_buffers_set}
-        buffers = self._without_ignored(self.module.named_buffers()).values()
-        return [x for x in buffers if x not in derived and not isinstance(x, DTensor)]
+        """Those that are kept equal, by name. Call it between steps."""
+        self.release_parameters()
+        kept = set(self._tensors()[0])
+        return {name: x for name, x in self.module.named_parameters() if x in kept}
 
     def share_weights(self) -> None:
         """Give a module that is not sharded the first rank's."""
         if self.mesh.data_context is not None:
             first_ranks_tensors(self.parameters().items())
-            broadcast_tensors([*self.parameters().values(), *self._saved_buffers()], self.mesh.data_context)
+            broadcast_tensors([x for each in self._tensors() for x in each], self.mesh.data_context)
 
     @contextmanager
     def blocked(self) -> Iterator[None]:
@@ -99,7 +112,7 @@ class GradientSync:
 
     @contextmanager
     def _reducing(self) -> Iterator[None]:
-        everything = self.parameters().values()
+        everything, buffers = self._tensors()
         self._due.update(x for x in everything if x.requires_grad)
         due = [x for x in everything if x in self._due]
         for parameter in self._summed & self._due:
@@ -123,7 +136,7 @@ class GradientSync:
             reduce_gradients(summed, self.mesh.tensor, mean=False)
             self._summed.update(summed)
         if self._shares_buffers:
-            broadcast_tensors(self._saved_buffers(), self.mesh.data_context)
+            broadcast_tensors(buffers, self.mesh.data_context)
         self._due, self._stepped = set(), set()
 
     def before_step(self, optimizer: Optimizer) -> None:
@@ -133,7 +146,7 @@ class GradientSync:
                 pass
         elif self.mesh.data_context is not None and (self._stepped is None or optimizer in self._stepped):
             stepped = {x for group in optimizer.param_groups for x in group["params"]}
-            own = [x for x in self.parameters().values() if x in stepped and mesh_dims(x) <= {"tensor"}]
+            own = [x for x in self._tensors()[0] if x in stepped and mesh_dims(x) <= {"tensor"}]
             reduce_gradients(own, self.mesh.data_context, mean=True)
         if self._stepped is not None:
             self._stepped.add(optimizer)

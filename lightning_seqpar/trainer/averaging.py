@@ -27,12 +27,14 @@ _HOOKS = (
 class Averagers:
     """These callbacks copy the module in `setup`, when it is neither built nor sharded, so that hook has to wait."""
 
-    def __init__(self, trainer: Trainer, swaps: Swaps) -> None:
+    def __init__(self, swaps: Swaps) -> None:
         self.swaps = swaps
         self._waiting: list[tuple[Callback, Callable]] = []
+
+    def hold_back(self, trainer: Trainer) -> None:
         for callback in vars(trainer)["callbacks"]:
             if isinstance(callback, WeightAveraging | StochasticWeightAveraging):
-                swaps.wrap(callback, self._wait, callback, method="setup")
+                self.swaps.wrap(callback, self._wait, callback, method="setup")
 
     def _wait(self, callback: Callback, setup: Callable, *args: Any, **kwargs: Any) -> None:
         self._waiting.append((callback, partial(setup, *args, **kwargs)))

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.collectives import gather_objects
 from lightning_seqpar.distributed.gradients import local
+from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync, mesh_dims
 
 # Weights are compared after optimizer steps 1, 2, 4 and so on, and then after every so many.
@@ -27,13 +28,16 @@ def rates_checksum(optimizers: Iterable[Optimizer]) -> int:
     return zlib.crc32(repr([float(x) for x in rates if x is not None and getattr(x, "is_cpu", True)]).encode())
 
 
-def _compared(sync: GradientSync) -> list[tuple[int, dict[str, Tensor]]]:
-    """For replicated parameters and for FSDP's: how far apart the ranks with equal parts are, and the parameters."""
-    mesh, named = sync.mesh, sync.parameters().items()
+def _periods(mesh: Mesh) -> tuple[int, int]:
+    """How far apart the ranks with equal parts are: of replicated parameters, and of FSDP's."""
+    return mesh.tensor_size, mesh.tensor_size * (mesh.fsdp_mesh.size(-1) if mesh.fsdp_mesh is not None else 1)
+
+
+def _compared(sync: GradientSync) -> list[dict[str, Tensor]]:
+    """The parameters of those two kinds."""
+    named = sync.parameters().items()
     replicated = {name: x for name, x in named if mesh_dims(x) <= {"tensor"}}
-    shard_size = mesh.fsdp_mesh.size(-1) if mesh.fsdp_mesh is not None else 1
-    hybrid = {name: x for name, x in named if {"replicate", "shard"} <= mesh_dims(x)}
-    return [(mesh.tensor_size, replicated), (shard_size * mesh.tensor_size, hybrid)]
+    return [replicated, {name: x for name, x in named if {"replicate", "shard"} <= mesh_dims(x)}]
 
 
 @torch.no_grad()
@@ -46,7 +50,7 @@ def _checksum(x: Tensor) -> Tensor:
 def weights_checksums(sync: GradientSync, device: torch.device) -> Tensor:
     """Two numbers, which stay on the device."""
     zero = torch.zeros((), dtype=torch.int32, device=device)
-    sums = [[zero, *(_checksum(x).to(device) for x in named.values())] for _, named in _compared(sync)]
+    sums = [[zero, *(_checksum(x).to(device) for x in named.values())] for named in _compared(sync)]
     return torch.stack([torch.stack(each).sum() for each in sums])
 
 
@@ -63,9 +67,10 @@ def require_equal_rates(rates: list[int], optimizers: Iterable[Optimizer]) -> No
 
 def require_equal_weights(checksums: list[list[int]], sync: GradientSync) -> None:
     """``checksums`` are each rank's two."""
-    for kind, (period, named) in enumerate(_compared(sync)):
+    for kind, period in enumerate(_periods(sync.mesh)):
         odd = next((rank for rank, row in enumerate(checksums) if row[kind] != checksums[rank % period][kind]), None)
         if odd is not None:
+            named = _compared(sync)[kind]
             every = gather_objects({name: int(_checksum(x)) for name, x in named.items()}, dist.group.WORLD)
             first, other = every[odd % period], every[odd]
             names = [name for name in first | other if first.get(name) != other.get(name)]

@@ -98,7 +98,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         self._swaps, self._has_failed = Swaps(), False
         self.gradient_sync: GradientSync | None = None
         self.signals: Any = None
-        self._averagers: Any = None
+        self._averagers = Averagers(self._swaps)
         self._hooks: list[RemovableHandle] = []
 
     @property
@@ -158,7 +158,8 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         self.splits_loaders = private.injects_samplers(trainer)
         if trainer.state.fn != TrainerFn.PREDICTING or self.data_size == 1:
             private.stop_injecting_samplers(trainer, self._swaps)
-        self.signals, self._averagers = StopSignals(trainer, self._swaps), Averagers(trainer, self._swaps)
+        self.signals = StopSignals(trainer, self._swaps)
+        self._averagers.hold_back(trainer)
         self.expect_failures(trainer, self._swaps)
         adapt_callbacks(trainer, self.mesh, self._swaps)
 
@@ -254,6 +255,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
             self.apply_tensor_parallelism()
         super().load_model_state_dict(checkpoint, strict)
         # Callbacks are restored next.
+        assert self.lightning_module is not None
         self._averagers.set_up(self.lightning_module)
 
     @override

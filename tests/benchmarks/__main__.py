@@ -15,6 +15,7 @@ BENCHMARKS = {
     "loss": "loss.main",
     "slow-fit": "training.against_deepspeed",
     "overhead": "training.overhead",
+    "replicas": "replicas.main",
     "memory": "memory.main",
     "boundary": "boundary.main",
     "wide": "wide.main",

@@ -313,6 +313,7 @@ def save_twice(strategy, path, kind=twins.Plain):
     module, trainer = twins.make(kind, strategy, max_steps=1)
     trainer.fit(module, twins.loader(trainer))
     trainer.save_checkpoint(path), trainer.save_checkpoint(path)
+    trainer.strategy.load_model_state_dict(trainer.strategy.load_checkpoint(path), strict=False)
     module, trainer = twins.make(kind, strategy)
     trainer.validate(module, twins.loader(trainer, 2), ckpt_path=path, verbose=False, weights_only=True)
     return twins.weights(module.model.blocks)
