@@ -30,7 +30,7 @@ def rates_checksum(optimizers: Iterable[Optimizer]) -> int:
 
 def _periods(mesh: Mesh) -> tuple[int, int]:
     """How far apart the ranks with equal parts are: of replicated parameters, and of FSDP's."""
-    return mesh.tensor_size, mesh.tensor_size * (mesh.fsdp_mesh.size(-1) if mesh.fsdp_mesh is not None else 1)
+    return mesh.tensor_size, mesh.tensor_size * (mesh.fsdp_mesh.shape[-1] if mesh.fsdp_mesh is not None else 1)
 
 
 def _compared(sync: GradientSync) -> list[dict[str, Tensor]]:
