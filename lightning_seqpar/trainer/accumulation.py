@@ -40,6 +40,9 @@ class ReadAhead:
         self._states: dict[int, list[Any]] = {}
         self._pulled: int | None = None
         self._counts_batches = True
+        self._final: list[Any] | None = None
+        # Those of the latest epoch. Lightning lets go of them when another run starts.
+        self.loaders: list[Any] = []
 
     def peek(self, count: int) -> list[Any]:
         fetcher = private.fetcher_of(self.loop)
@@ -86,10 +89,17 @@ class ReadAhead:
         self._states = {index: each for index, each in states.items() if each is not None}
 
     def start_epoch(self) -> None:
-        self._states, self._pulled = {}, None
+        self._final = None
+        self._states, self._pulled, self.loaders = {}, None, private.training_loaders(self.loop.trainer)
+
+    def keep_final_states(self) -> None:
+        """Lightning's teardown resets the loaders, and a checkpoint may be saved after it."""
+        self._final = self._current_states()
 
     def _current_states(self) -> list[Any]:
-        return [copy.deepcopy(loader.state_dict()) for loader in stateful_loaders(self.loop.trainer)]
+        if self._final is not None:
+            return self._final
+        return [copy.deepcopy(loader.state_dict()) for loader in self.loaders if isinstance(loader, Stateful)]
 
 
 def is_last_batch(trainer: Trainer) -> bool:

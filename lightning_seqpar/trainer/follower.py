@@ -67,6 +67,7 @@ class Follower:
         self._ambient: dict[str, Any] | None = None
         # The last batch whose end has begun, has had its validation, and is over.
         self._ending = self._validated = self._ended = -1
+        self._was_last = False
 
     def forget(self) -> None:
         self.start = self.loaded = self.order = None
@@ -96,10 +97,11 @@ class Follower:
         if self.order is None or (
             trainer.current_epoch > 0 and not loop.is_resuming and not loop.epoch_loop.restarting
         ):
-            self.order = note_order(private.training_loaders(trainer)[0], device, is_first=False)
+            self.order = note_order(self.read_ahead.loaders[0], device, is_first=False)
         start(fetcher)
         self._ambient, self._ending, self._validated = ambient_state(device), -1, -1
         self._ended = batches = self._progress.current.ready
+        self._was_last = self._progress.is_last_batch
         if self.loaded is not None and self.start is not None and self.start.batches is not None:
             self._ended -= self.start.owes_batch_end
             self.order = self.loaded.order
@@ -114,7 +116,7 @@ class Follower:
         original()
 
     def _end_batch(self, end: Callable, *args: Any) -> None:
-        self._ending = self._progress.current.ready
+        self._ending, self._was_last = self._progress.current.ready, self._progress.is_last_batch
         self._note_ambient()
         end(*args)
         self._ended = self._ending
@@ -134,7 +136,9 @@ class Follower:
             return start, self.loaded or RankPosition()
         assert start.batches is not None
         done, is_in_step = progress.current.processed, progress.current.ready > progress.current.processed
-        is_exhausted = not is_in_step and (progress.is_last_batch or done >= trainer.num_training_batches)
+        # Lightning's flag is the next batch's as soon as that has been loaded.
+        is_last = self._was_last if done in (self._ending, start.batches) else progress.is_last_batch
+        is_exhausted = not is_in_step and (is_last or done >= trainer.num_training_batches)
         # The gradients of an unfinished accumulation window are not saved, so its batches come again.
         batches = done if is_exhausted else max(done - done % trainer.accumulate_grad_batches, start.batches)
         is_open = batches == done and self._ended < done
@@ -146,7 +150,7 @@ class Follower:
         total, step = progress.total.processed - done + batches, private.logged_step(trainer)
         step += is_open and (is_over or not owes)
         states = self.read_ahead.loader_states(None if is_exhausted else batches)
-        loaders = private.training_loaders(trainer)
+        loaders = self.read_ahead.loaders
         generators = generator_states(loaders[0]) if is_exhausted else None
         if is_over:
             return Position(start.epoch + 1, None, total, step), RankPosition(states, generators=generators)

@@ -69,7 +69,9 @@ class Resumption:
         self.is_same_size = saved["data_size"] == self.mesh.data_size
         own = saved["data_ranks"][self.mesh.data_rank if self.is_same_size else 0] or {}
         self.own = follower.loaded = RankPosition(**own if self.is_same_size else {"order": own.get("order")})
-        self.latest_states = loop["state_dict"].pop("combined_loader", [])
+        # A loader that places itself has one state for all ranks, and takes one from any moment of the epoch.
+        lightnings = loop["state_dict"].pop("combined_loader", None)
+        self.latest_states = lightnings or next(filter(None, saved["data_ranks"])).get("loaders") or []
         begun, batches = position.epoch + (position.batches is not None), loop["epoch_loop.batch_progress"]["total"]
         for counters in loop["epoch_progress"].values():
             counters.update(ready=begun, started=begun, processed=position.epoch, completed=position.epoch)

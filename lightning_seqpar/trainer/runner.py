@@ -41,7 +41,11 @@ class StepRunner(pl.Callback):
         # The learning-rate finder runs the loop with a list of its own.
         if self not in callbacks:
             callbacks.append(self)
-        run()
+        assert self._follower is not None
+        try:
+            run()
+        finally:
+            self._follower.read_ahead.keep_final_states()
 
     @override
     def teardown(self, trainer: pl.Trainer, pl_module: pl.LightningModule, stage: str) -> None:

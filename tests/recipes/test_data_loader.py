@@ -9,6 +9,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 
+from lightning_seqpar import SequenceParallelMixin
 from lightning_seqpar.recipes.data import TextDataModule
 from tests.recipes.test_data import Workspace
 
@@ -91,8 +92,12 @@ class SaveEverywhere(Callback):
     on_train_batch_start = on_train_batch_end = on_validation_end = on_train_epoch_end = save
 
 
-def fit(data, checkpoint=None, estimate=False, **options):
-    model = Recorder(estimate)
+class WithMixin(SequenceParallelMixin, Recorder):
+    pass
+
+
+def fit(data, checkpoint=None, estimate=False, kind=Recorder, **options):
+    model = kind(estimate)
     trainer = Trainer(**{**QUIET, "enable_checkpointing": False, "num_sanity_val_steps": 0, **options})
     trainer.fit(model, datamodule=data, ckpt_path=checkpoint)
     return model
@@ -182,6 +187,25 @@ def test_resuming_from_anywhere_neither_repeats_nor_skips(make, tmp_path, valida
         assert total in ((3 * ROWS, 4 * ROWS) if "max_steps" in options else (4 * ROWS,)), path.name
         if validate:
             assert resumed.validated_after[-1] == len(resumed.rows), path.name
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "options", "resumed_options"),
+    [
+        (4, {}, {"estimate": True, "max_steps": 1000}),
+        (4, {"limit_train_batches": 2}, {}),
+        (1, {}, {"reload_dataloaders_every_n_epochs": 1}),
+        (4, {"accumulate_grad_batches": 3, "val_check_interval": 2}, {}),
+    ],
+)
+def test_with_a_mixin_every_epoch_and_window_is_whole(make, tmp_path, batch_size, options, resumed_options):
+    options, saver = {"kind": WithMixin, "max_epochs": 2, **options}, SaveEverywhere(tmp_path)
+    unbroken = fit(make(batch_size=4, val_files=make.path), callbacks=[saver], **options).rows
+    for path, done in saver.saved:
+        rows = fit(make(batch_size=batch_size, val_files=make.path), path, **options, **resumed_options).rows
+        # Here a window is a whole epoch.
+        done -= done % ROWS if "accumulate_grad_batches" in options else 0
+        assert rows == unbroken[done:], path.name
 
 
 @pytest.mark.parametrize("steps", [2, 6, 8])

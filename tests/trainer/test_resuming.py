@@ -61,10 +61,10 @@ LOADERS = {
 }
 
 
-def train(strategy, kind, path=None, callbacks=(), validates=False, **options):
+def train(strategy, kind, path=None, callbacks=(), validates=False, kind_of_module=Counts, **options):
     torch.manual_seed(bool(path))
     module, trainer = twins.make(
-        Counts, strategy, callbacks=list(callbacks), **{"max_epochs": 2, "accelerator": "cpu", **options}
+        kind_of_module, strategy, callbacks=list(callbacks), **{"max_epochs": 2, "accelerator": "cpu", **options}
     )
     trainer.fit(module, LOADERS[kind](), DataLoader(samples(2), 2) if validates else None, ckpt_path=path)
     return module.seen, twins.weights(module), trainer.global_step
@@ -148,6 +148,43 @@ def test_loaders_of_mixed_kinds(tmp_path, monkeypatch):
     saver = SavesEverywhere(tmp_path, ["on_train_batch_end"])
     seen = train("auto", "mixed", callbacks=[saver])[0]
     assert [train("auto", "mixed", path)[0] for path in saver.saved[:5]] == [seen[4 * done :] for done in range(1, 6)]
+
+
+class FailsToMove(Counts):
+    def on_before_batch_transfer(self, batch, dataloader_idx):
+        if len(self.seen) == COUNT - 2:
+            raise MemoryError
+        return batch
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stateful"])
+def test_an_exception_between_loading_the_last_batch_and_its_step(tmp_path, kind):
+    with pytest.raises(MemoryError):
+        train("auto", kind, callbacks=[SavesEverywhere(tmp_path, ["on_exception"])], kind_of_module=FailsToMove)
+    tiny.assert_close(train("auto", kind, tmp_path / "0.ckpt")[1:], train(None, kind)[1:])
+
+
+@pytest.mark.parametrize("kind", ["shuffled", "stateful"])
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_checkpoint_after_fit_and_validate(tmp_path, kind, steps):
+    module, trainer = twins.make(Counts, "auto", max_steps=steps)
+    trainer.fit(module, LOADERS[kind]())
+    trainer.validate(module, DataLoader(samples(2)), verbose=False)
+    trainer.save_checkpoint(tmp_path / "after.ckpt")
+    seen = module.seen + train("auto", kind, tmp_path / "after.ckpt")[0]
+    assert sorted(seen[:COUNT]) == sorted(seen[COUNT:]) == list(range(COUNT))
+
+
+def read_for_the_group(folder, path=None):
+    saver = SavesEverywhere(folder, [] if path else ["on_train_batch_end"])
+    return train({"broadcast_batches": True}, "shuffled", path, [saver], kind_of_module=Plain)
+
+
+def test_where_one_rank_reads_for_its_group(tmp_path):
+    seen, weights, _ = ranks.run(2, read_for_the_group, tmp_path)[0]
+    for done in (1, 5):
+        for resumed in ranks.run(2, read_for_the_group, tmp_path, tmp_path / f"{done - 1}.ckpt"):
+            tiny.assert_close(resumed[:2], (seen[2 * done :], weights))
 
 
 def unseeded(strategy, batch_size, folder, path=None, **options):
