@@ -98,7 +98,15 @@ def wait_for_the_end(folder):
     wait_until(lambda: not any(is_running(path.stem) for path in folder.glob("*.pid")), 30, folder)
 
 
-@pytest.mark.parametrize("mode", ["raise-0", "raise-1", "kill-0", "kill-1"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param("raise-0", marks=pytest.mark.exhaustive),
+        "raise-1",
+        "kill-0",
+        pytest.param("kill-1", marks=pytest.mark.exhaustive),
+    ],
+)
 def test_one_ranks_failure_ends_the_whole_job(tmp_path, mode):
     with started(tmp_path, *JOB, tmp_path, mode) as process:
         wait_for_training(tmp_path)

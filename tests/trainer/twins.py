@@ -87,7 +87,7 @@ def make(kind, strategy, **options):
 
 def loader(trainer, count=8, kind=DataLoader, **options):
     """All data ranks together take `BATCH` samples at a time."""
-    return kind(samples(count), BATCH // getattr(trainer.strategy, "data_size", 1), **options)
+    return kind(samples(count), batch_size=BATCH // getattr(trainer.strategy, "data_size", 1), **options)
 
 
 def weights(module):
