@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.collectives import Group, group_size, raw_all_reduce
 from lightning_seqpar.layout.host import to_device
@@ -19,6 +20,10 @@ _BUCKET_BYTES = 2**26
 def local(x: Tensor) -> Tensor:
     """This rank's part of a DTensor, or a plain tensor itself."""
     return x.to_local() if isinstance(x, DTensor) else x
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def shard_count(x: Tensor) -> int:

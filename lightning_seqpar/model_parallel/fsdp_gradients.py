@@ -46,7 +46,9 @@ def _fill_and_reduce(unit: Any, is_used: dict[Tensor, bool], filled: set[Tensor]
     members = [each for each in unit.fsdp_params if each.sharded_param in is_used and hasattr(each, "_unsharded_param")]
     missed = [each for each in members if each.unsharded_param.grad is None and each.unsharded_accumulated_grad is None]
     if len(missed) < len(members):
-        is_used |= {each.sharded_param: True for each in members if all(each is not other for other in missed)}
+        is_used |= dict.fromkeys(
+            {each.sharded_param for each in members} - {each.sharded_param for each in missed}, True
+        )
         for each in missed:
             each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
             filled.add(each.sharded_param)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.buckets import OverlappedMean
-from lightning_seqpar.distributed.gradients import broadcast_tensors, local, reduce_gradients
+from lightning_seqpar.distributed.gradients import broadcast_tensors, local, parameters_of, reduce_gradients
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.model_parallel.fsdp_gradients import reducing_alike, sharded_parameters
 from lightning_seqpar.model_parallel.sharding import first_ranks_tensors
@@ -145,7 +145,7 @@ class GradientSync:
             with torch.no_grad(), self._reducing():
                 pass
         elif self.mesh.data_context is not None and (self._stepped is None or optimizer in self._stepped):
-            stepped = {x for group in optimizer.param_groups for x in group["params"]}
+            stepped = set(parameters_of(optimizer))
             own = [x for x in self._tensors()[0] if x in stepped and mesh_dims(x) <= {"tensor"}]
             reduce_gradients(own, self.mesh.data_context, mean=True)
         if self._stepped is not None:

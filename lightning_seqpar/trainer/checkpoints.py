@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.collectives import group_rank
+from lightning_seqpar.distributed.gradients import parameters_of
 from lightning_seqpar.layout.tree import Path, leaves, map_tensors, rebuild
 from lightning_seqpar.model_parallel.sharding import own_part
 from lightning_seqpar.step.wrappers import plain_name
@@ -68,7 +69,7 @@ def model_state_like(state: Mapping[str, Any], own: Mapping[str, Any]) -> Any:
 
 def optimizer_state_for(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
     """A saved state, sharded as the optimizer's parameters are."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    parameters = parameters_of(optimizer)
     numbers = [number for group in saved["param_groups"] for number in group["params"]]
     likes: dict[Path, Tensor] = {
         ("state", number, name): parameter

@@ -6,23 +6,15 @@ from typing import Any
 
 import torch
 from lightning.pytorch.utilities import rank_zero_info
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.rng.ambient import ambient_state, set_ambient_state
 from lightning_seqpar.step.swaps import Swaps
-from lightning_seqpar.trainer.loaders import DataRankSampler
+from lightning_seqpar.trainer.loaders import DataRankSampler, has_sampler, sampler_of
 
 # All that an epoch's order is drawn from.
 Order = dict[str, Any]
-
-
-def has_sampler(loader: Any) -> bool:
-    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
-
-
-def _sampler(loader: Any) -> Any:
-    return getattr(loader.batch_sampler, "sampler", loader.sampler)
 
 
 def _generators(loader: Any) -> list[torch.Generator]:
@@ -131,7 +123,7 @@ def samples_per_batch(loaders: list[Any], data_size: int) -> int | None:
     """Over all data ranks, if the only loader takes equal batches from one order that is dealt out to them."""
     if len(loaders) != 1 or not has_sampler(loader := loaders[0]):
         return None
-    sampler, batching = _sampler(loader), loader.batch_sampler
+    sampler, batching = sampler_of(loader), loader.batch_sampler
     is_dealt = isinstance(sampler, DataRankSampler) or (data_size == 1 and not isinstance(sampler, DistributedSampler))
     if not is_dealt or (batching is not None and type(batching) is not BatchSampler):
         return None
@@ -160,5 +152,5 @@ def deal_remainder(
 
 def own_sampler(loader: DataLoader) -> Any:
     """The user's, before it was dealt out."""
-    sampler = _sampler(loader)
+    sampler = sampler_of(loader)
     return sampler.sampler if isinstance(sampler, DataRankSampler) else sampler

@@ -55,10 +55,18 @@ class DataRankSampler(Sampler):
         return islice(cycle(order), self.rank, self._total(), self.size)
 
 
+def has_sampler(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def sampler_of(loader: DataLoader) -> Any:
+    return getattr(loader.batch_sampler, "sampler", loader.sampler)
+
+
 def split_by_data_rank(loader: Any, mesh: Mesh, *, seed: int, epoch: int, pad: bool) -> Any:
-    if mesh.data_size == 1 or not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
+    if mesh.data_size == 1 or not has_sampler(loader):
         return loader
-    sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    sampler = sampler_of(loader)
     if isinstance(sampler, DistributedSampler | DataRankSampler):
         return loader
     split = DataRankSampler(sampler, mesh.data_rank, mesh.data_size, seed=seed, epoch=epoch, pad=pad)

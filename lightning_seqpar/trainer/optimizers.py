@@ -10,6 +10,7 @@ from torch.optim import LBFGS, Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from lightning_seqpar.distributed.collectives import raw_all_reduce
+from lightning_seqpar.distributed.gradients import parameters_of
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
 
 # These work on whole matrices, or on all parameters as one vector. By name, as transformers has an Adafactor too.
@@ -17,7 +18,7 @@ _NEED_WHOLE_PARAMETERS = {"Adafactor", "LBFGS"}
 
 
 def has_shards(optimizer: Optimizer) -> bool:
-    return any(isinstance(x, DTensor) for group in optimizer.param_groups for x in group["params"])
+    return any(isinstance(x, DTensor) for x in parameters_of(optimizer))
 
 
 def prepare_optimizer(optimizer: Optimizer, syncs: list[GradientSync]) -> list[RemovableHandle]:

@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_seqpar.distributed.gradients import gradient_norm, local
+from lightning_seqpar.distributed.gradients import gradient_norm, local, parameters_of
 from lightning_seqpar.step.swaps import Swaps
 
 
@@ -64,27 +64,23 @@ def unscale_shards(plugin: Any, swaps: Swaps) -> None:
         swaps.wrap(scaler, _unscale, method="_unscale_grads_")
 
 
-def _parameters(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 def _local_gradients(parameters: Iterable[Tensor]) -> list[Tensor]:
     return [local(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
 
 def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
-    clip_to_norm(optimizer, clip_val, gradient_norm(_parameters(optimizer)))
+    clip_to_norm(optimizer, clip_val, gradient_norm(parameters_of(optimizer)))
 
 
 @torch.no_grad()
 def clip_to_norm(optimizer: Optimizer, largest: float, norm: Tensor) -> None:
-    if gradients := _local_gradients(_parameters(optimizer)):
+    if gradients := _local_gradients(parameters_of(optimizer)):
         torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp(max=1))
 
 
 @torch.no_grad()
 def clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
-    for gradient in _local_gradients(_parameters(optimizer)):
+    for gradient in _local_gradients(parameters_of(optimizer)):
         gradient.clamp_(-clip_val, clip_val)
 
 
@@ -92,7 +88,7 @@ def clip_by_value(optimizer: Optimizer, clip_val: float) -> None:
 def _unscale(unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.device, Tensor]:
     """Unscale the local shards, and let every rank skip the step if any has overflowed."""
     shards = []
-    for gradient in _local_gradients(_parameters(optimizer)):
+    for gradient in _local_gradients(parameters_of(optimizer)):
         shards.append(gradient.detach())
         shards[-1].grad = gradient
     overflows = unscale(SimpleNamespace(param_groups=[{"params": shards}]), *args)

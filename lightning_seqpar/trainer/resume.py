@@ -16,7 +16,7 @@ from lightning_seqpar.trainer import fast_forward, private
 from lightning_seqpar.trainer.accumulation import stateful_loaders
 from lightning_seqpar.trainer.files import FORMAT_VERSION, check_version
 from lightning_seqpar.trainer.follower import Follower, Position, RankPosition
-from lightning_seqpar.trainer.loaders import DataRankSampler
+from lightning_seqpar.trainer.loaders import DataRankSampler, has_sampler
 from lightning_seqpar.trainer.strategy import from_each_data_rank, mesh_of
 
 _KEY = "lightning_seqpar"
@@ -181,7 +181,7 @@ class Resumption:
                 loader.load_state_dict(state)
         if is_exact:
             iter(fetcher)
-        elif position.batches and len(loaders) == 1 and not stateful and fast_forward.has_sampler(loaders[0]):
+        elif position.batches and len(loaders) == 1 and not stateful and has_sampler(loaders[0]):
             fast_forward.skip_indices(fetcher, loaders[0], own.order, position.batches, self.device)
         else:
             fast_forward.skip_batches(fetcher, loaders, own.order, position.batches, self.device)

@@ -17,7 +17,7 @@ from lightning_seqpar.distributed.collectives import Group, broadcast_object, gr
 from lightning_seqpar.layout import tree
 from lightning_seqpar.trainer.files import FORMAT_VERSION, check_version, load_file, save_file
 
-_INDEX, _SHARDS = "index.pt", "seqpar_shards"
+INDEX, _SHARDS = "index.pt", "seqpar_shards"
 # In each subfolder of shards, so that one which a killed save has left is known to be ours.
 _MARK = ".lightning_seqpar"
 # The attribute of a meta tensor that stands for a saved one: its subfolder and its key there.
@@ -28,20 +28,22 @@ def save_shards(checkpoint: dict[str, Any], folder: Path, group: Group) -> None:
     """Each rank writes its own shards into a new subfolder. Replacing the index then makes them the checkpoint."""
     import torch.distributed.checkpoint as dcp
 
-    name, previous = broadcast_object((f"shards-{uuid.uuid4().hex[:8]}", _pickled_index(folder)), group)
+    is_first = group_rank(group) == 0
+    found = (f"shards-{uuid.uuid4().hex[:8]}", _pickled_index(folder)) if is_first else None
+    name, previous = broadcast_object(found, group)
     if folder.is_file() or (previous is not None and _SHARDS.encode() not in previous):
-        taken = folder if folder.is_file() else folder / _INDEX
+        taken = folder if folder.is_file() else folder / INDEX
         raise FileExistsError(f"{taken} is in the way of a sharded checkpoint, which is a folder. Choose another path.")
-    if group_rank(group) == 0:
+    if is_first:
         (folder / name).mkdir(parents=True, exist_ok=True)
         (folder / name / _MARK).touch()
     sharded = {path: leaf for path, leaf in tree.leaves(checkpoint) if isinstance(leaf, DTensor)}
     if sharded:
         dcp.save({_key(path): x for path, x in sharded.items()}, checkpoint_id=folder / name)
-    if group_rank(group) == 0:
+    if is_first:
         stand_ins = {path: torch.empty(x.shape, dtype=x.dtype, device="meta") for path, x in sharded.items()}
         index = {**tree.rebuild(checkpoint, stand_ins), _SHARDS: {"version": FORMAT_VERSION, "folder": name}}
-        save_file(index, folder / _INDEX)
+        save_file(index, folder / INDEX)
         for other in folder.glob("shards-" + "[0-9a-f]" * 8):
             if other.name != name and ((other / _MARK).exists() or other.name.encode() in (previous or b"")):
                 shutil.rmtree(other)
@@ -49,7 +51,7 @@ def save_shards(checkpoint: dict[str, Any], folder: Path, group: Group) -> None:
 
 def _pickled_index(folder: Path) -> bytes | None:
     """The index's own strings can be read from this without unpickling anything."""
-    index = folder / _INDEX
+    index = folder / INDEX
     if not zipfile.is_zipfile(index):
         return b"" if index.exists() else None
     with zipfile.ZipFile(index) as archive:
@@ -58,11 +60,9 @@ def _pickled_index(folder: Path) -> bytes | None:
 
 def load_index(folder: Path, weights_only: bool | None) -> dict[str, Any]:
     """The checkpoint, with meta tensors for :func:`read_shards` in place of the sharded ones."""
-    if not (folder / _INDEX).is_file():
-        raise FileNotFoundError(
-            f"{folder} has no {_INDEX}, so it is not a checkpoint or its first save did not finish."
-        )
-    checkpoint = load_file(folder / _INDEX, weights_only)
+    if not (folder / INDEX).is_file():
+        raise FileNotFoundError(f"{folder} has no {INDEX}, so it is not a checkpoint or its first save did not finish.")
+    checkpoint = load_file(folder / INDEX, weights_only)
     shards = checkpoint.pop(_SHARDS)
     check_version(shards["version"])
     for path, x in tree.leaves(checkpoint):

@@ -12,6 +12,8 @@ from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.utilities import rank_zero_info
 
+from lightning_seqpar.trainer.shard_folders import INDEX
+
 
 class SignalFiles:
     """Beside each ``hpc_ckpt_N.ckpt`` lies a note of the run and the SLURM job that wrote it."""
@@ -34,7 +36,7 @@ class SignalFiles:
     def saved(self) -> list[str]:
         """The oldest first, without a folder of shards whose save did not finish."""
         paths = map(self._path, self._numbers())
-        return [path for path in paths if self.files.isfile(path) or self.files.exists(os.path.join(path, "index.pt"))]
+        return [path for path in paths if self.files.isfile(path) or self.files.exists(os.path.join(path, INDEX))]
 
     def origin(self, path: str) -> dict[str, Any]:
         return json.loads(self.files.read_text(self._note(path))) if self.files.exists(self._note(path)) else {}
