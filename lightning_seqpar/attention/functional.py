@@ -7,8 +7,8 @@ import torch.distributed as dist
 from einops import rearrange
 from torch import Tensor
 
-from lightning_seqpar.attention.ring import Ring, run_ring
-from lightning_seqpar.attention.ulysses import run_ulysses
+from lightning_seqpar.attention.groups import Memo, attend_by_groups
+from lightning_seqpar.attention.ring import Ring
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.kernels.interface import Scoring
@@ -76,6 +76,8 @@ def hybrid_attention(
     tensor_format: str = "bhsd",
     num_heads: int | None = None,
     kernel: str = "auto",
+    head_groups: int | None = None,
+    memo: Memo | None = None,
 ) -> Tensor:
     """Ulysses among each ``ulysses_size`` neighbouring ranks, and a ring between those groups.
 
@@ -101,6 +103,9 @@ def hybrid_attention(
         tensor_format: ``"bhsd"``, ``"bshd"``, ``"sbhd"``, ``"sbh"`` or ``"thd"``, for the inputs and the result.
         num_heads: The number of query heads, which ``"sbh"`` does not show.
         kernel: The kernel's name, or ``"auto"``.
+        head_groups: Work through about this many groups of heads in turn, so that sums and transfer buffers exist for
+            one group at a time. By default there is one for every 256 MiB of queries.
+        memo: Where the strategy's activation checkpointing keeps the result for a recomputation.
     """
     check_kernel_name(kernel)
     if group is None and layout.size > 1 and dist.is_initialized():
@@ -114,7 +119,7 @@ def hybrid_attention(
         )
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"`dropout_p={dropout_p}` must lie between 0 and 1.")
-    for name, value in (("chunk_size", chunk_size), ("softcap", softcap)):
+    for name, value in (("chunk_size", chunk_size), ("softcap", softcap), ("head_groups", head_groups)):
         if value is not None and value <= 0:
             raise ValueError(f"`{name}={value}` must be positive, or None.")
 
@@ -137,7 +142,7 @@ def hybrid_attention(
         kernel=kernel,
         kernels_used=kernels_used(layout),
     )
-    out = run_ring(ring, q, k, v, sinks) if ulysses_size == 1 else run_ulysses(ring, ulysses_size, q, k, v, sinks)
+    out = attend_by_groups(ring, ulysses_size, q, k, v, sinks, wanted=head_groups, memo=memo)
     return rearrange(out, f"(b s) h d -> {pattern}", b=layout.local_rows)
 
 

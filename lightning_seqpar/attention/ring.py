@@ -2,15 +2,12 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from lightning_seqpar.attention.schedule import Round, Schedule, schedule
 from lightning_seqpar.distributed.collectives import Group
@@ -37,6 +34,8 @@ class Ring:
     mask: Tensor | None  # [rows, heads or 1, length, length], over the whole batch
     kernel: str
     kernels_used: set[str]  # gains the names of the kernels that run
+    # The kernel that forward has run each round on, and under None the local blocks.
+    kernels: dict[int | None, Kernel] = field(default_factory=dict, init=False)
 
     @property
     def schedule(self) -> Schedule:
@@ -106,12 +105,11 @@ def _buffers(tokens: int, k: Tensor, v: Tensor) -> list[Tensor]:
     return [x.new_empty(tokens, *x.shape[1:]) for x in (k, v) if tokens]
 
 
-def _forward(
-    ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
-) -> tuple[Tensor, Tensor, dict[int | None, Kernel]]:
+def ring_forward(ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp, from ``[slots, heads, size]`` tensors."""
     arrivals = _Arrivals(ring, k, v)
     softmax = RunningSoftmax(q, v.shape[-1], sinks)
-    kernels: dict[int | None, Kernel] = {}
+    kernels = ring.kernels
 
     def attend(index: int | None, blocks: Blocks, keys: Tensor, values: Tensor) -> None:
         scoring = ring.scoring_for(index)
@@ -125,21 +123,20 @@ def _forward(
         if kv:
             attend(index, step.blocks, *kv)
     arrivals.finish()
-    return softmax.result(), softmax.lse, kernels
+    return softmax.result(), softmax.lse
 
 
-def _backward(
-    ring: Ring, kernels: dict[int | None, Kernel], q: Tensor, k: Tensor, v: Tensor, *results: Tensor
-) -> list[Tensor]:
+def ring_backward(
+    ring: Ring, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, own: Gradients
+) -> None:
+    """Add the gradients of q, k and v to ``own``."""
     arrivals = _Arrivals(ring, k, v)
-    own = Gradients.like(q, k, v)
-    out, lse, dout = results
     returning: deque[tuple[Round, Transfer]] = deque()
 
     def attend(index: int | None, blocks: Blocks, kv: Sequence[Tensor], into: Sequence[Sum]) -> None:
         if blocks:
             gradients = Gradients(own.q, *into)
-            kernels[index].backward(q, kv[0], kv[1], blocks, ring.scoring_for(index), out, lse, dout, gradients)
+            ring.kernels[index].backward(q, kv[0], kv[1], blocks, ring.scoring_for(index), out, lse, dout, gradients)
 
     def collect() -> None:
         step, transfer = returning.popleft()
@@ -154,6 +151,7 @@ def _backward(
         sums = [Sum(x) for x in kv]
         attend(index, step.blocks, kv, sums)
         dkv = [each.result() for each in sums]
+        del kv
         while returning and returning[0][0].posted <= index:
             collect()
         returning.append((step, ring.transfer(dkv, step.source, _buffers(step.sent_tokens, k, v), step.to)))
@@ -161,43 +159,3 @@ def _backward(
     while returning:
         collect()
     arrivals.finish()
-    return [each.result() for each in own]
-
-
-@contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
-    """Kernels choose their own dtypes, and a torch function mode would only slow their many small calls down."""
-    with torch.autocast(device.type, enabled=False), torch._C.DisableTorchFunction():
-        yield
-
-
-class _RingAttention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-        with _plain_torch(q.device):
-            out, lse, ctx.kernels = _forward(ring, q, k, v, sinks)
-        ctx.ring = ring
-        ctx.save_for_backward(q, k, v, sinks, out, lse)
-        return out
-
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
-        q, k, v, sinks, out, lse = ctx.saved_tensors
-        dsinks = None
-        with _plain_torch(q.device):
-            gradients = _backward(ctx.ring, ctx.kernels, q, k, v, out, lse, _dense_heads(dout))
-            if sinks is not None:
-                pull = (dout.to(lse.dtype) * out).sum(-1)
-                dsinks = -((sinks - lse).exp() * pull).sum(0).to(sinks.dtype)
-        return None, *gradients, dsinks
-
-
-def _dense_heads(x: Tensor) -> Tensor:
-    # Fused kernels read past any other stride without complaint.
-    return x if x.stride(-1) == 1 and 0 not in x.stride() else x.clone(memory_format=torch.contiguous_format)
-
-
-def run_ring(ring: Ring, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-    """Attention on ``[slots, heads, size]`` tensors."""
-    return _RingAttention.apply(ring, *map(_dense_heads, (q, k, v)), sinks)

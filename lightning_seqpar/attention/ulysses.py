@@ -2,19 +2,23 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.attention.ring import Ring, run_ring
-from lightning_seqpar.distributed.collectives import all_to_all, paired
+from lightning_seqpar.attention.ring import Ring
+from lightning_seqpar.distributed.collectives import raw_all_to_all
 from lightning_seqpar.distributed.mesh import divisors
+from lightning_seqpar.kernels.interface import Scoring
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.layout import Layout, ranges
+
+# For each of the neighbours, its heads.
+Shares = tuple[slice, ...]
 
 
 def head_shares(heads: int, kv_heads: int, size: int) -> list[tuple[slice, slice]]:
@@ -49,89 +53,91 @@ def choose_ulysses_size(heads: int, kv_heads: int, size: int, node_size: int, *,
     return min(even or sizes[:1], key=exposed)
 
 
-def run_ulysses(ring: Ring, size: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
-    """Attention on ``[slots, heads, size]`` tensors, with a ring between the groups of ``size`` neighbours."""
-    assert ring.group is not None
-    group, slots, value_size = ring.group, len(q), v.shape[2]
-    ring_rank, index = divmod(ring.rank, size)
-    shares = head_shares(q.shape[1], k.shape[1], size)
-    heads, kv_heads = shares[index]
+class Exchange:
+    """The all-to-all among ``size`` neighbours, on ``[slots, heads, size]`` tensors. For one rank it only slices.
 
-    def exchange(parts: list[Tensor], widths: list[int]) -> Tensor:
+    Each tensor comes with its shares: the heads that each of the neighbours takes.
+    """
+
+    def __init__(self, ring: Ring, size: int) -> None:
+        self.outer, self.size = ring, size
+        self.ring_rank, self.index = divmod(ring.rank, size)
+
+    def ring_for(self, heads: slice, scoring: Scoring) -> Ring:
+        """The ring between the groups of neighbours, for these query heads."""
+        outer = self.outer
+        return replace(
+            outer,
+            layout=outer.layout.merged(self.size),
+            members=outer.members[self.index :: self.size],
+            rank=self.ring_rank,
+            scoring=scoring,
+            mask=outer.mask if outer.mask is None or outer.mask.shape[1] == 1 else outer.mask[:, heads],
+        )
+
+    def to_heads(self, tensors: Sequence[Tensor], shares: Sequence[Shares]) -> list[Tensor]:
+        """This rank's heads of each tensor, for all neighbours' tokens, in one message."""
+        by_rank = [[x[:, share[rank]] for x, share in zip(tensors, shares, strict=True)] for rank in range(self.size)]
+        own, slots = by_rank[self.index], len(tensors[0])
+        if self.size == 1:
+            return own
+        sizes = [sum(part.numel() for part in parts) for parts in by_rank]
+        message = tensors[0].new_empty(sum(sizes))
+        for room, parts in zip(message.split(sizes), by_rank, strict=True):
+            for place, part in zip(_side_by_side(room, slots, [x.shape[1:] for x in parts]), parts, strict=True):
+                place.copy_(part)
+        message = self._swap(message, sizes, [sizes[self.index]] * self.size)
+        message = self._permuted(message.view(self.size * slots, sizes[self.index] // slots), is_inverse=False)
+        return _side_by_side(message, len(message), [x.shape[1:] for x in own])
+
+    def to_tokens(self, parts: Sequence[Tensor], shares: Sequence[Shares], into: Sequence[Tensor]) -> None:
+        """The adjoint of :meth:`to_heads`. It overwrites the shares of ``into``; a head that ranks share is summed."""
+        by_rank = [[x[:, share[rank]] for x, share in zip(into, shares, strict=True)] for rank in range(self.size)]
+        arrived, slots = [list(parts)], len(into[0])
+        if self.size > 1:
+            sizes = [sum(place.numel() for place in places) for places in by_rank]
+            message = self._permuted(torch.cat([part.flatten(1) for part in parts], 1), is_inverse=True)
+            message = self._swap(message.flatten(), [sizes[self.index]] * self.size, sizes)
+            shapes = ([x.shape[1:] for x in places] for places in by_rank)
+            arrived = [
+                _side_by_side(room, slots, each) for room, each in zip(message.split(sizes), shapes, strict=True)
+            ]
+        for number, (target, share) in enumerate(zip(into, shares, strict=True)):
+            written = 0
+            for heads, part in zip(share, (each[number] for each in arrived), strict=True):
+                overlap = max(0, min(written, heads.stop) - heads.start)
+                if overlap:
+                    target[:, heads.start : heads.start + overlap] += part[:, :overlap]
+                target[:, heads.start + overlap : heads.stop] = part[:, overlap:]
+                written = max(written, heads.stop)
+
+    def _swap(self, message: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        assert self.outer.group is not None
         # The other ranks of the group are sent nothing, so no subgroup is needed.
-        before, after = [0] * (ring_rank * size), [0] * (ring.layout.size - (ring_rank + 1) * size)
-        sent = [*before, *(part.numel() for part in parts), *after]
-        received = [*before, *(slots * width for width in widths), *after]
-        return all_to_all(torch.cat([part.flatten() for part in parts]), sent, received, group)
+        before, after = [0] * (self.ring_rank * self.size), [0] * (self.outer.layout.size - self.size)
+        after = after[len(before) :]
+        return raw_all_to_all(message, [*before, *sent, *after], [*before, *received, *after], self.outer.group)
 
-    by_rank = [
-        torch.cat([part.flatten(1) for part in parts], dim=1)
-        for parts in zip(
-            _HeadSlices.apply(q, [share for share, _ in shares]),
-            *(_HeadSlices.apply(x, [share for _, share in shares]) for x in (k, v)),
-            strict=True,
-        )
-    ]
-    width = by_rank[index].shape[1]
-    pooled = exchange(by_rank, [width] * size).view(size * slots, width)
-
-    if width:
-        order, inverse = _pooling_order(ring.layout, size, ring_rank, q.device)
-        shapes = [(_count(heads), q.shape[2]), (_count(kv_heads), k.shape[2]), (_count(kv_heads), value_size)]
-        parts = _permute(pooled, order, inverse).split([math.prod(shape) for shape in shapes], dim=1)
-        own_q, own_k, own_v = (part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True))
-        repeated = kv_head_order(heads, q.shape[1] // k.shape[1])
-        if len(repeated) > own_k.shape[1]:
-            own_k, own_v = (torch.stack([each[i] for i in repeated], 1) for each in (own_k.unbind(1), own_v.unbind(1)))
-        inner = replace(
-            ring,
-            layout=ring.layout.merged(size),
-            members=ring.members[index::size],
-            rank=ring_rank,
-            mask=ring.mask if ring.mask is None or ring.mask.shape[1] == 1 else ring.mask[:, heads],
-        )
-        out = run_ring(inner, own_q, own_k, own_v, None if sinks is None else sinks[heads])
-        pooled = _permute(out, inverse, order)
-    elif sinks is not None:
-        # A rank without heads still owes the sinks a gradient.
-        pooled = pooled + sinks[heads].sum().to(pooled.dtype)
-
-    widths = [_count(share) * value_size for share, _ in shares]
-    returned = exchange(list(pooled.split(slots)), widths).split([slots * width for width in widths])
-    merged = torch.cat([part.view(slots, width) for part, width in zip(returned, widths, strict=True)], dim=1)
-    return merged.view(slots, q.shape[1], value_size)
+    def _permuted(self, x: Tensor, *, is_inverse: bool) -> Tensor:
+        orders = _pooling_order(self.outer.layout, self.size, self.ring_rank, x.device)
+        return x if orders is None else x.index_select(0, orders[is_inverse])
 
 
-def _count(heads: slice) -> int:
-    return heads.stop - heads.start
+def _side_by_side(memory: Tensor, slots: int, shapes: list[torch.Size]) -> list[Tensor]:
+    """Views of ``[slots, *shape]`` whose entries for one slot follow each other."""
+    widths = [math.prod(shape) for shape in shapes]
+    parts = memory.view(slots, sum(widths)).split(widths, 1)
+    return [part.unflatten(1, shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-class _HeadSlices(torch.autograd.Function):
-    """Slices of the heads that may overlap. Autograd's own would build a full-size gradient for each one."""
+def _pooling_order(layout: Layout, size: int, ring_rank: int, device: torch.device) -> tuple[Tensor, Tensor] | None:
+    """The permutation from the neighbours' shards, end to end, to their merged shard, and its inverse; if any."""
 
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, shares: list[slice]) -> tuple[Tensor, ...]:
-        ctx.shape, ctx.shares = x.shape, shares
-        return tuple(x[:, share] for share in shares)
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        total = gradients[0].new_zeros(ctx.shape)
-        for share, gradient in zip(ctx.shares, gradients, strict=True):
-            total[:, share] += gradient
-        return total, None
-
-
-def _permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
-    return paired(x, lambda rows: rows.index_select(0, order), lambda rows: rows.index_select(0, inverse))
-
-
-def _pooling_order(layout: Layout, size: int, ring_rank: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """The permutation from the neighbours' shards, end to end, to their merged shard; and its inverse."""
-
-    def build() -> tuple[Tensor, Tensor]:
+    def build() -> tuple[Tensor, Tensor] | None:
         pooled = layout.spans.rank // size == ring_rank
         order = np.argsort(ranges(layout.spans.place[pooled], layout.spans.length[pooled]), kind="stable")
+        if (np.diff(order) == 1).all():
+            return None
         inverse = np.empty_like(order)
         inverse[order] = np.arange(len(order))
         return to_device(order, device), to_device(inverse, device)

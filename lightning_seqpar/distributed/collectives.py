@@ -108,11 +108,3 @@ def all_gather(x: Tensor, dim: int, group: Group) -> Tensor:
     if group_size(group) == 1:
         return x
     return paired(x, partial(raw_all_gather, dim=dim, group=group), partial(raw_reduce_scatter, dim=dim, group=group))
-
-
-def all_to_all(x: Tensor, send_sizes: list[int], receive_sizes: list[int], group: ProcessGroup) -> Tensor:
-    return paired(
-        x,
-        lambda flat: raw_all_to_all(flat, send_sizes, receive_sizes, group),
-        lambda flat: raw_all_to_all(flat, receive_sizes, send_sizes, group),
-    )

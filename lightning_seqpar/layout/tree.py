@@ -39,6 +39,11 @@ def tensors(node: Any) -> list[Tensor]:
     return [leaf for _, leaf in leaves(node) if isinstance(leaf, Tensor)]
 
 
+def first_float(value: Any) -> tuple[Path, Tensor]:
+    """The hidden states of a call or of a result."""
+    return next((path, x) for path, x in leaves(value) if isinstance(x, Tensor) and x.is_floating_point())
+
+
 def map_tensors(node: Any, function: Callable[[Tensor], Any]) -> Any:
     mapped = ((path, leaf, function(leaf)) for path, leaf in leaves(node) if isinstance(leaf, Tensor))
     return rebuild(node, {path: new for path, old, new in mapped if new is not old})

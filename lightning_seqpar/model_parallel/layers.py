@@ -12,8 +12,7 @@ from torch import Tensor, nn
 from lightning_seqpar.distributed import tensor_ops as ops
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size
 from lightning_seqpar.distributed.gradients import local
-from lightning_seqpar.layout.tree import rebuild
-from lightning_seqpar.models.block_call import first_float
+from lightning_seqpar.layout.tree import first_float, rebuild
 from lightning_seqpar.step.operations import on_rows
 from lightning_seqpar.step.scope import active_scope, continue_in
 from lightning_seqpar.step.tensor import ShardedTensor

@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from lightning_seqpar.layout.tree import Path, leaves, rebuild, write_leaf
+from lightning_seqpar.layout.tree import Path, first_float, leaves, rebuild, write_leaf
 from lightning_seqpar.models.around import Around
+from lightning_seqpar.models.checkpointing import CheckpointedCall
+from lightning_seqpar.models.tile_plan import plan_tiles
 from lightning_seqpar.step.boundary import local_part, meet, row_dim_of, whole_shaped_output
 from lightning_seqpar.step.placement import Placement
 from lightning_seqpar.step.region import Region
@@ -18,11 +20,6 @@ from lightning_seqpar.step.wrappers import unwrapped
 from lightning_seqpar.verify.readings import Reading
 from lightning_seqpar.verify.tokenwise import Axis
 from lightning_seqpar.verify.trial import Cut
-
-
-def first_float(value: Any) -> tuple[Path, Tensor]:
-    """The hidden states of a call or of a result."""
-    return next((path, x) for path, x in leaves(value) if isinstance(x, Tensor) and x.is_floating_point())
 
 
 @dataclass(frozen=True)
@@ -66,7 +63,9 @@ def run_on_shard(
     shard: Shard,
     path: Path,
     row_dim: int,
+    blocks_left: int,
 ) -> Around:
+    """``blocks_left`` counts the stack's blocks from this one on."""
     found, length = dict(leaves(call)), shard.layout.local_length
     split: SequenceSplit | None = getattr(unwrapped(module), "sequence_split", None)
     hidden: Any = found[path]
@@ -87,7 +86,12 @@ def run_on_shard(
     local_call = rebuild(call, local)
     kept = _kept(module, reading)
     with entered(inner):
-        output = yield local_call
+        tiling = plan_tiles(inner, name, module, reading, split is not None)
+        if tiling is None:
+            output = yield local_call
+        else:
+            sides = (split.takes_split, split.gives_split) if split else (False, False)
+            output = yield CheckpointedCall(inner, module, reading, tiling, local_call, path, sides, blocks_left).run
 
     originals = {id(x): found[each] for each, x in local.items()}
 

@@ -18,12 +18,19 @@ from lightning_seqpar.models.names import CONTAINERS
 from lightning_seqpar.models.plan import PlanEntry, Stack, Whole
 from lightning_seqpar.step.boundary import row_dim_of
 from lightning_seqpar.step.running import ShardingMismatchError
-from lightning_seqpar.step.scope import Scope, active_scope
+from lightning_seqpar.step.scope import Scope, Step, active_scope
 from lightning_seqpar.step.shard import Settings, Shard
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor, gather
 from lightning_seqpar.step.wrappers import plain_name, unwrapped
-from lightning_seqpar.verify.readings import Reading, Unshardable, require_token_wise, settle, try_reading
+from lightning_seqpar.verify.readings import (
+    Reading,
+    Unshardable,
+    checkpoints_itself,
+    require_token_wise,
+    settle,
+    try_reading,
+)
 from lightning_seqpar.verify.tokenwise import Form
 from lightning_seqpar.verify.trial import Cut, Subject
 
@@ -31,6 +38,8 @@ from lightning_seqpar.verify.trial import Cut, Subject
 _SHORTEST = 8
 # The test at length takes this many tokens, or twice a shard's if that is more.
 _TESTED_TOKENS = 8192
+# Hidden vectors for each token: what a tiled block's backward holds at least, and an untiled forward at most.
+_VECTORS_IN_BACKWARD, _VECTORS_IN_TEST = 5, 20
 
 
 def possible_blocks(
@@ -58,7 +67,9 @@ def install_blocks(
     parent: nn.Module, plan: Mapping[nn.Module, PlanEntry], swaps: Swaps, name: str = ""
 ) -> list[nn.Module]:
     blocks = [StackBlock(*found, plan, swaps) for found in possible_blocks(parent, plan, name)]
-    for block in blocks:
+    stacks = [block.name.rpartition(".")[0] for block in blocks]
+    for at, block in enumerate(blocks):
+        block.blocks_left = stacks[at:].count(stacks[at])
         swaps.wrap(block.module, call_inside, block.around_call)
     return [block.module for block in blocks]
 
@@ -78,6 +89,8 @@ class StackBlock:
     entry: Stack | None
     plan: Mapping[nn.Module, PlanEntry]
     swaps: Swaps
+    # In its stack, from this one on.
+    blocks_left: int = 1
 
     def __post_init__(self) -> None:
         # For each signature, how the block reads its arguments, or why it does not run on shards.
@@ -88,7 +101,9 @@ class StackBlock:
         scope = active_scope()
         if scope is None or not scope.may_start_sharding:
             return (yield args, kwargs)
-        if scope.step.mesh.context is None and not (scope.text is not None and scope.step.settings.remove_padding):
+        settings = scope.step.settings
+        is_wanted_alone = settings.activation_checkpointing or (scope.text is not None and settings.remove_padding)
+        if scope.step.mesh.context is None and not is_wanted_alone:
             return (yield args, kwargs)
         call = args, kwargs
         found = dict(leaves(call))
@@ -99,9 +114,8 @@ class StackBlock:
             reading = self._reading(scope, forward, call, found, path, guess)
             if isinstance(reading, Reading):
                 shard = self._shard(scope, found, path, guess, reading)
-                return (
-                    yield from run_on_shard(scope, self.name, self.module, call, reading, shard, path, guess.row_dim)
-                )
+                arguments = call, reading, shard, path, guess.row_dim, self.blocks_left
+                return (yield from run_on_shard(scope, self.name, self.module, *arguments))
             obstacles.append(reading)
         return (yield self._whole_call(scope, call, found.get(path), next(filter(None, obstacles), "")))
 
@@ -147,10 +161,19 @@ class StackBlock:
         subject = Subject(self.name, self.module, run, call, scope, whole, way_out)
         reading = reading or self._settle(subject, found, path, guess)
         if isinstance(reading, Reading) and step.settings.verify:
-            count = max(2 * -(-length // step.mesh.context_size), _TESTED_TOKENS // rows)
-            require_token_wise(subject, reading, min(length, count))
+            require_token_wise(subject, reading, min(length, self._tested_length(step, rows, length)))
+        if isinstance(reading, Reading) and step.settings.activation_checkpointing:
+            reading.checkpoints_itself = checkpoints_itself(subject, reading)
         self._readings[key] = reading
         return reading
+
+    def _tested_length(self, step: Step, rows: int, length: int) -> int:
+        """The test runs without tiles, so under activation checkpointing it gets the memory that backward will need."""
+        settings, shards = step.settings, 2.0
+        if settings.activation_checkpointing:
+            unfilled = _VECTORS_IN_BACKWARD + (0 if settings.activation_offload else self.blocks_left)
+            shards = min(shards, unfilled / _VECTORS_IN_TEST)
+        return max(int(shards * -(-length // step.mesh.context_size)), _TESTED_TOKENS // rows)
 
     def _settle(self, subject: Subject, found: dict[Path, Any], path: Path, guess: _Guess) -> Reading | str:
         is_text, declared = subject.scope.text is not None, {} if self.entry is None else self.entry.arguments

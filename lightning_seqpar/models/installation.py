@@ -18,6 +18,7 @@ from lightning_seqpar.models.gathered import run_gathered
 from lightning_seqpar.models.heads import HeadSettings, install_heads
 from lightning_seqpar.models.litgpt_attention import adapt_litgpt
 from lightning_seqpar.models.names import called_models, match_modules
+from lightning_seqpar.models.norms import install_norms
 from lightning_seqpar.models.plan import Gather, PlanEntry, Split, Stack, Whole, gather_output, run_split
 from lightning_seqpar.models.step_models import StepModel
 from lightning_seqpar.models.torch_modules import ATTENTION_OVERRIDES, adapt_torch_modules
@@ -29,6 +30,11 @@ from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.wrappers import fsdp_modules, plain_name
+
+_NO_BLOCK = (
+    "`activation_checkpointing` has no effect, since no stack of blocks was sharded in this step. Name one with "
+    "`Stack()` in `context_parallel_plan()`, remove `batch_spec`, or use the model's own checkpointing."
+)
 
 
 def transformers_models(root: nn.Module) -> list[Any]:
@@ -66,7 +72,7 @@ class Installation:
     def __post_init__(self) -> None:
         root, swaps = self.root, self.swaps
         self._models = list(called_models(root))
-        self._warned = False
+        self._warned = self._warned_of_checkpointing = False
         self.overrides: dict[Callable, Override] = ATTENTION_OVERRIDES | NOISE_OVERRIDES | BACKWARD_OVERRIDES
         entries = list(match_modules(root, self.plan, "context_parallel_plan()"))
         if unknown := [entry for _, _, entry in entries if not isinstance(entry, PlanEntry)]:
@@ -94,6 +100,8 @@ class Installation:
         around_blocks = {module: entry for _, module, entry in entries if isinstance(entry, Stack | Whole)}
         blocks = install_blocks(root, around_blocks, swaps)
         heads = HeadSettings(self.loss.options, self.has_own_fsdp or self.updates_in_step)
+        if self.settings.activation_checkpointing:
+            install_norms(_outside(root, set(blocks)), swaps)
         install_heads(_outside(root, set(blocks)), heads, swaps)
         names = {module: plain_name(name) for name, module in root.named_modules()}
         for model in self._models:
@@ -145,10 +153,23 @@ class Installation:
         """Overriding torch's functions costs a little on each call, so a lone rank does it only where it matters."""
         is_plain = all(shard.documents.is_plain for shard in step.shards) and not shards_later
         is_needed = self.mesh.peers is not None or self.plan or self.updates_in_step or self.settings.remove_padding
-        if is_needed or (self.has_other_models and not is_plain):
+        if is_needed or self.settings.activation_checkpointing or (self.has_other_models and not is_plain):
             step.overrides = self.overrides
 
-    def warn_of_whole_activations(self, step: Step) -> None:
+    def warn_of_memory(self, step: Step) -> None:
+        self._warn_of_whole_activations(step)
+        if not self.settings.activation_checkpointing or not step.is_grad_enabled or not step.ran_model:
+            return
+        messages = step.shortfalls or [_NO_BLOCK] * (not step.has_checkpointed)
+        if messages and not self._warned_of_checkpointing:
+            self._warned_of_checkpointing = True
+            self._warn(messages[0])
+
+    def _warn(self, message: str) -> None:
+        if not self.mesh.data_rank and not group_rank(self.mesh.peers):
+            warnings.warn(message, stacklevel=2)
+
+    def _warn_of_whole_activations(self, step: Step) -> None:
         """The results are right either way, but a user who has asked for shards should know that memory stays whole."""
         if self._warned or self.mesh.context is None or step.ran_unsharded or not step.is_grad_enabled:
             return
@@ -162,8 +183,7 @@ class Installation:
         else:
             return
         self._warned = True
-        if not self.mesh.data_rank and not group_rank(self.mesh.peers):
-            warnings.warn(message + next(iter(step.obstacles), hint), stacklevel=2)
+        self._warn(message + next(iter(step.obstacles), hint))
 
     def describe(self, step: Step) -> str:
         """The start-up line. Only a step that has run shows which kernels do."""

@@ -61,7 +61,8 @@ def _draw(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor:
         is_per_token = scope.region.is_per_token(draw)
     else:
         is_per_token = scope.is_local and (draw.is_dropout or any(shard.holds(source) for shard in scope.candidates))
-    if scope.step.mesh.peers is None or (not is_per_token and not (scope.is_tensor_split and draw.is_dropout)):
+    is_alone = scope.step.mesh.peers is None and scope.tile is None
+    if is_alone or (not is_per_token and not (scope.is_tensor_split and draw.is_dropout)):
         return draw.run()
     mesh = scope.step.mesh if is_per_token else scope.step.mesh.without_context()
     device = source.device if source is not None else torch.device(kwargs.get("device") or torch.get_default_device())

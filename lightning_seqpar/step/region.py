@@ -31,6 +31,9 @@ class Region:
         if not role.is_sharded:
             self.shard.attention_calls += 1
             return request.run_locally()
+        return self.attend_across(step, request, role)
+
+    def attend_across(self, step: Step, request: Request, role: Role) -> Tensor:
         if role.joint is not None:
             return attend_jointly(self.shard, request, role, partial(attend_on_shard, step))
         return attend_on_shard(step, self.shard, request, role.mask)
@@ -64,7 +67,7 @@ class Region:
         if draw.form(self.shard.layout.local_rows) in self.shared_noise:
             return False
         # An expert's rows are tokens too, however many it has been given.
-        return len(draw.shape) < 3 or any(size % self.shard.layout.local_length == 0 for size in draw.shape)
+        return len(draw.shape) < 3 or any(size % self.shard.local_length == 0 for size in draw.shape)
 
 
 def attend_on_shard(step: Step, shard: Shard, request: Request, spans: str = "whole") -> Tensor:
@@ -77,7 +80,7 @@ def attend_on_shard(step: Step, shard: Shard, request: Request, spans: str = "wh
     if declared.reach is not None:
         visible = declared.reach
         if mask is not None and mask.shape[2] > 1:
-            _compare_later(step, shard, mask, declared.reach, is_local=spans == "local")
+            compare_later(step, shard, mask, declared.reach, is_local=spans == "local")
             mask = None
     elif mask is not None and spans == "local":
         raise NotImplementedError(
@@ -92,10 +95,10 @@ def attend_on_shard(step: Step, shard: Shard, request: Request, spans: str = "wh
     return shard.attend(request.q, k, v, visible, attn_mask=mask, **options)
 
 
-def _compare_later(step: Step, shard: Shard, mask: Tensor, reach: Reach, *, is_local: bool) -> None:
+def compare_later(step: Step, shard: Shard, mask: Tensor, reach: Reach, *, is_local: bool) -> None:
     """The answer stays on the device until the step ends."""
     if not in_backward():
-        numbers = shard.layout.documents(shard.rank).numpy() if is_local else shard.documents.numbers
+        numbers = shard.host_document_numbers if is_local else shard.documents.numbers
         queries = telling_queries(numbers)
         rows = torch.stack([mask[:, :, query] for query in queries], 2)
         message = (

@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.step.offload import Offloader
 from lightning_seqpar.step.shard import Settings, Shard
 
 if TYPE_CHECKING:
@@ -53,6 +54,10 @@ class Step:
     mask_faults: list[tuple[Tensor, str]] = field(default_factory=list)
     # Why blocks were not sharded, for the warning.
     obstacles: list[str] = field(default_factory=list)
+    # Whether `activation_checkpointing` has been applied to a block, and where it has fallen short.
+    has_checkpointed: bool = False
+    shortfalls: list[str] = field(default_factory=list)
+    offloader: Offloader = field(default_factory=Offloader)
     ran_model: bool = False
     # The step has asked for whole sequences, so it may be meant to shard nothing.
     ran_unsharded: bool = False
@@ -115,6 +120,10 @@ class Scope:
     tensor_length: int | None = None
     # In a recomputation, how many shards the step had when this code first ran.
     shard_count: int | None = None
+    # Which tile of the shard a block is running on, if there are several.
+    tile: int | None = None
+    # Identifies the library's own checkpoint around this code, which enters the scope again by itself.
+    own_checkpoint: int | None = None
 
     @property
     def candidates(self) -> list[Shard]:
@@ -180,6 +189,10 @@ def _saved_tensor_hook() -> Callable | None:
     return hooks and hooks[0]
 
 
+def checkpoint_id() -> int:
+    return id(_saved_tensor_hook())
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -192,8 +205,10 @@ def in_checkpoint() -> bool:
 def active_scope() -> Scope | None:
     """The scope of the running code. If checkpointing may rerun that code, the scope will be there again."""
     scope = _local.scope
-    if scope is not None and scope.step.is_grad_enabled and (not torch.is_grad_enabled() or _saved_tensor_hook()):
-        scope.step.will_recompute = True
+    if scope is not None and scope.step.is_grad_enabled:
+        hook = _saved_tensor_hook()
+        if not torch.is_grad_enabled() or (hook and id(hook) != scope.own_checkpoint):
+            scope.step.will_recompute = True
     return scope
 
 
@@ -213,7 +228,7 @@ def _switch(scope: Scope | None, *, is_lasting: bool = False) -> None:
     if scope is None or not scope.step.is_grad_enabled or in_backward():
         return
     # A recomputation starts in the scope that its checkpoint started in, and repeats the switches inside it.
-    if is_lasting or not in_checkpoint():
+    if is_lasting or not in_checkpoint() or checkpoint_id() == scope.own_checkpoint:
         scope.step.scope_log.append((torch.autograd._get_sequence_nr(), scope, len(scope.step.shards)))
 
 
@@ -257,7 +272,8 @@ class _Overrides(TorchFunctionMode):
 
 
 def overriding(step: Step) -> AbstractContextManager[Any]:
-    return _Overrides(step.overrides) if step.overrides else nullcontext()
+    is_on = any(isinstance(mode, _Overrides) for mode in _get_current_function_mode_stack())
+    return _Overrides(step.overrides) if step.overrides and not is_on else nullcontext()
 
 
 def forget_scope() -> None:

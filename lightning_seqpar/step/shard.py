@@ -1,5 +1,6 @@
 """This rank's part of a batch, and the operations that span the parts."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -43,6 +44,16 @@ class Settings:
     # The mask whose work the layout evens out.
     is_causal: bool = True
     window: Window = None
+    activation_checkpointing: bool | str = False
+    # Tokens in a tile, over all rows.
+    tile_size: int | str = "auto"
+    activation_offload: bool = False
+    # The host memory that this rank may fill, in bytes.
+    host_room: float = math.inf
+
+    def tile_size_on(self, device_type: str) -> int:
+        """An accelerator needs long tiles to fill its matmuls, and to outweigh adding up their weight gradients."""
+        return self.tile_size if isinstance(self.tile_size, int) else 512 if device_type == "cpu" else 16384
 
     @property
     def layout_kind(self) -> str:
@@ -124,6 +135,10 @@ class Shard:
         return self.documents.shape[1]
 
     @property
+    def local_length(self) -> int:
+        return self.layout.local_length
+
+    @property
     def known(self) -> dict[str, Any]:
         """The batch's whole fields with a known meaning."""
         return {} if self.sequences is None else self.sequences.known
@@ -148,6 +163,10 @@ class Shard:
     @property
     def document_numbers(self) -> Tensor:
         return self.layout.documents(self.rank, self.device)
+
+    @property
+    def host_document_numbers(self) -> np.ndarray:
+        return self.layout.documents(self.rank).numpy()
 
     def shard(self, x: Tensor, dim: int = 1, *, fill: float = 0, row_dim: int | None = None) -> Tensor:
         """This rank's part of a tensor over the whole rows. Differentiable."""

@@ -132,9 +132,9 @@ _IN_PLACE_OPERATORS = {"__setitem__"} | {
 }
 
 
-def stand_in(x: Tensor) -> Tensor:
+def stand_in(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """An ordinary tensor of the same shape, dtype and device that takes no memory."""
-    return torch.empty((), dtype=x.dtype, device=x.device).expand(x.shape)
+    return torch.empty((), dtype=dtype or x.dtype, device=x.device).expand(x.shape)
 
 
 def on_whole(name: str, function: Callable, args: Any, kwargs: dict[str, Any]) -> Any:

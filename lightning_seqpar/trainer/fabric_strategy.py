@@ -59,6 +59,9 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         tensor_sequence_parallel: bool = False,
         fsdp: bool = False,
         fsdp_shard_size: int | None = None,
+        activation_checkpointing: Literal[False, "fast", "lean"] = False,
+        activation_offload: bool = False,
+        tile_size: int | Literal["auto"] = "auto",
         remove_padding: bool = False,
         verify: bool = True,
         kernel: str = "auto",
@@ -67,7 +70,17 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding, verify=verify)
+        self.settings = Settings(
+            attention,
+            ulysses_size,
+            layout,
+            kernel,
+            remove_padding,
+            verify=verify,
+            activation_checkpointing=activation_checkpointing,
+            tile_size=tile_size,
+            activation_offload=activation_offload,
+        )
         self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
         self.tensor_sequence_parallel, self.fsdp, self.fsdp_shard_size = tensor_sequence_parallel, fsdp, fsdp_shard_size
         self.context_parallel_plan, self.tensor_parallel_plan = context_parallel_plan or {}, tensor_parallel_plan
@@ -149,7 +162,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         self._agree(map_tensors((args, kwargs), lambda x: None if isinstance(x, ShardedTensor) else x), step.host)
         installation.override_torch(step)
         output = run_step(step, partial(forward, *args, **kwargs))
-        installation.warn_of_whole_activations(step)
+        installation.warn_of_memory(step)
         if not self._is_announced:
             self._is_announced = True
             rank_zero_info(installation.describe(step))

@@ -34,6 +34,12 @@ def check_options(strategy: Any) -> None:
     _check_size("ulysses_size", settings.ulysses_size, "auto")
     _check_size("tensor_parallel_size", strategy.tensor_parallel_size, 1)
     _check_size("fsdp_shard_size", strategy.fsdp_shard_size, None)
+    _check_choice("activation_checkpointing", settings.activation_checkpointing, [False, "fast", "lean"])
+    _check_size("tile_size", settings.tile_size, "auto")
+    if settings.activation_offload and not settings.activation_checkpointing:
+        raise ValueError(
+            "`activation_offload=True` moves what `activation_checkpointing` keeps. Set that to 'lean' too."
+        )
     if strategy.tensor_sequence_parallel and strategy.tensor_parallel_size == 1:
         raise ValueError("`tensor_sequence_parallel=True` needs a `tensor_parallel_size` above 1.")
     if strategy.fsdp_shard_size is not None and strategy.fsdp is not True:

@@ -217,7 +217,7 @@ class TrainerRun:
         if self.strategy is not None and not self._is_announced:
             self._is_announced = True
             rank_zero_info(installation.describe(step))
-        installation.warn_of_whole_activations(step)
+        installation.warn_of_memory(step)
         self.latest_tokens = sum(int(each.real.sum()) for each in {shard.documents for shard in shards or step.shards})
         self.latest_pairs = sum(shard.pairs for shard in shards)
 

@@ -75,6 +75,9 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         tensor_sequence_parallel: bool = False,
         fsdp: bool | Literal["manual"] = False,
         fsdp_shard_size: int | None = None,
+        activation_checkpointing: Literal[False, "fast", "lean"] = False,
+        activation_offload: bool = False,
+        tile_size: int | Literal["auto"] = "auto",
         remove_padding: bool = False,
         verify: bool = True,
         kernel: str = "auto",
@@ -83,7 +86,17 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        self.settings = Settings(attention, ulysses_size, layout, kernel, remove_padding, verify=verify)
+        self.settings = Settings(
+            attention,
+            ulysses_size,
+            layout,
+            kernel,
+            remove_padding,
+            verify=verify,
+            activation_checkpointing=activation_checkpointing,
+            tile_size=tile_size,
+            activation_offload=activation_offload,
+        )
         self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
         self.tensor_sequence_parallel = tensor_sequence_parallel
         self.fsdp, self.fsdp_shard_size = fsdp, fsdp_shard_size

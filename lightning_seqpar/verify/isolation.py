@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from types import ModuleType
@@ -27,8 +28,17 @@ def _is_plain(x: Any) -> bool:
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_meta
 
 
+def source_of(hook: Any) -> str:
+    return str(getattr(getattr(hook, "func", hook), "__module__", ""))
+
+
+def observers(module: nn.Module) -> list[Any]:
+    """The module's own forward hooks that are not part of what it computes."""
+    return [hook for name in _HOOKS for hook in vars(module)[name].values() if not _computes(hook, keeps_fsdp=True)]
+
+
 def _computes(hook: Any, keeps_fsdp: bool) -> bool:
-    source = str(getattr(getattr(hook, "func", hook), "__module__", ""))
+    source = source_of(hook)
     return keeps_fsdp if source.startswith("torch.distributed.fsdp") else source.partition(".")[0] in _COMPUTING_HOOKS
 
 
@@ -66,9 +76,9 @@ def copy_of_state(x: Any, depth: int = 6) -> Any:
     """A copy of such an object, and of those inside it, that shares their tensors."""
     if not depth or not _has_state(x):
         return x
-    copied = copy.copy(x)
-    vars(copied).update(copy_containers(vars(x), lambda _, leaf: copy_of_state(leaf, depth - 1)))
-    return copied
+    twin = copy.copy(x)
+    vars(twin).update(copy_containers(vars(x), lambda _, leaf: copy_of_state(leaf, depth - 1)))
+    return twin
 
 
 def tensors_in_state(x: Any, depth: int = 6) -> list[Tensor]:
@@ -78,35 +88,84 @@ def tensors_in_state(x: Any, depth: int = 6) -> list[Tensor]:
     ]
 
 
+State = dict[nn.Module, dict[str, Any]]
+
+
+def state_of(root: nn.Module) -> State:
+    """The buffers and attributes of a module and of those inside it."""
+    return {
+        module: {key: value for key, value in vars(module).items() if key not in _OWN_ATTRIBUTES}
+        for module in root.modules()
+    }
+
+
+def copied(state: State, *, upcasts: bool = False) -> State:
+    return {module: _private_copy(attributes, upcasts) for module, attributes in state.items()}
+
+
+@contextmanager
+def in_state(state: State) -> Iterator[None]:
+    """The modules have these buffers and attributes inside, and afterwards those from before."""
+    before = {module: dict(vars(module)) for module in state}
+    for module, attributes in state.items():
+        vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        for module, attributes in before.items():
+            vars(module).clear()
+            vars(module).update(attributes)
+
+
+@contextmanager
+def with_weights(root: nn.Module, weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """The module has ``weights`` in place of some parameters."""
+    stores = [module._parameters for module in root.modules()] if weights else []
+    replaced: list[tuple[Any, str, Tensor]] = [(s, key, x) for s in stores for key, x in s.items() if x in weights]
+    for store, key, x in replaced:
+        store[key] = weights[x]
+    try:
+        yield
+    finally:
+        for store, key, x in replaced:
+            store[key] = x
+
+
 @contextmanager
 def isolated(
     root: nn.Module, device: torch.device, weights: dict[Tensor, Tensor], *, upcasts: bool = False
 ) -> Iterator[None]:
     """The module works on copies of its buffers and attributes, and with ``weights`` in place of some parameters."""
-    saved = [(module, dict(vars(module)), dict(module._parameters)) for module in root.modules()]
-    for module, attributes, parameters in saved:
-        vars(module).update(
-            {key: _private_copy(value, upcasts) for key, value in attributes.items() if key not in _OWN_ATTRIBUTES}
-        )
-        module._parameters.update({key: weights[x] for key, x in parameters.items() if x in weights})  # type: ignore[misc]
-    try:
-        with restoring_ambient(device), without_observers(root):
-            yield
-    finally:
-        for module, attributes, parameters in saved:
-            vars(module).clear()
-            vars(module).update(attributes)
-            module._parameters.update({key: x for key, x in parameters.items() if x in weights})
+    with (
+        in_state(copied(state_of(root), upcasts=upcasts)),
+        with_weights(root, weights),
+        restoring_ambient(device),
+        without_observers(root),
+    ):
+        yield
 
 
 def kept_tensors(root: nn.Module) -> Iterator[tuple[tuple, Tensor]]:
     """The buffers and attributes of a module and of those inside it, by the module's name and the path to each."""
+    return ((path, leaf) for path, leaf in _kept_values(root) if _is_plain(leaf))
+
+
+def _kept_values(root: nn.Module) -> Iterator[tuple[tuple, Any]]:
+    kinds = Tensor | list | tuple | dict | int | float
     for name, module in root.named_modules():
         own = {key: value for key, value in vars(module).items() if key not in _OWN_ATTRIBUTES}
-        own = {key: value for key, value in own.items() if isinstance(value, Tensor | list | tuple | dict)}
-        for path, leaf in leaves(own):
-            if _is_plain(leaf):
-                yield (name, *path), leaf
+        yield from leaves({key: value for key, value in own.items() if isinstance(value, kinds)}, (name,))
+
+
+def state_marks(root: nn.Module) -> dict[tuple, Any]:
+    """Equal before and after a call, unless that has set a tensor or a number, or has written to one."""
+
+    def mark(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return weakref.ref(x.untyped_storage()) if _is_plain(x) else id(x), x.is_inference() or x._version
+        return repr(x) if isinstance(x, int | float | list) else None
+
+    return {path: mark(leaf) for path, leaf in _kept_values(root)}
 
 
 def stand_in_weights(root: nn.Module) -> dict[Tensor, Tensor]:

@@ -1,6 +1,7 @@
 """Settling how a module reads its arguments, by finding the reading under which it is token-wise."""
 
 import itertools
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -39,14 +40,19 @@ class Reading:
     cuts: dict[Path, Cut]
     form: Form
     roles: list[Role]
-    # Where the results, and what the module leaves in its arguments and attributes, have their tokens.
+    # Where the results, the inner modules' too, and what is left in arguments and attributes have their tokens.
     axes: dict[tuple, Axis]
     shared_noise: frozenset
     has_mixers: bool
     writes_arguments: bool
+    pools: bool
+    changes_state: bool
+    changes_arguments: bool
     # What shows that the module is not token-wise under this reading, and the short trial that it is from.
     difference: tuple[Difference, Trace] | None = None
     checked_length: int = 0
+    # Known only under `activation_checkpointing`.
+    checkpoints_itself: bool = False
 
     def is_checked_for(self, length: int) -> bool:
         return length <= _GROWTH * self.checked_length
@@ -112,16 +118,18 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             size != few and size in _lengths(short) for shape in short.noise - longer.noise for size in shape
         ):
             raise Unshardable("it draws noise for its own tokens and those that it joins them with")
-        axes = {key: axis for key, axis in watcher.axes.items() if key[0] in ("result", "argument", "kept")}
         has_mixers = any(length == few for _, length in short.mixers)
         found = Reading(
             cuts,
             form,
             roles,
-            axes,
+            watcher.axes,
             frozenset(short.noise & longer.noise),
             has_mixers,
             any(key[0] == "argument" for key in short.shapes),
+            short.pools,
+            short.changes_state,
+            short.changes_arguments,
         )
         if (difference := first_difference(subject, short, longer, watcher.axes)) is None:
             return found
@@ -131,6 +139,14 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             break
     assert reading is not None
     return reading
+
+
+def checkpoints_itself(subject: Subject, reading: Reading) -> bool:
+    """Whether the module's own activation checkpointing covers a call that spans tokens."""
+    with warnings.catch_warnings():
+        # Reentrant checkpointing warns of inputs without a gradient.
+        warnings.simplefilter("ignore")
+        return run_trial(subject, reading.cuts, subject.counts[0], lambda *_: None, with_grad=True).is_checkpointed
 
 
 def _lengths(trace: Trace) -> set[int]:

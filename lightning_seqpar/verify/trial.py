@@ -1,7 +1,7 @@
 """One run of a module on chosen tokens, with made-up values and with attention stubbed out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -17,10 +17,18 @@ from lightning_seqpar.layout.tree import Path, copy_containers, leaves
 from lightning_seqpar.step.noise import Draw
 from lightning_seqpar.step.region import Region
 from lightning_seqpar.step.requests import Request
-from lightning_seqpar.step.scope import Scope, Step, entered
+from lightning_seqpar.step.scope import Scope, Step, entered, in_checkpoint
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.tensor import ShardedTensor, gather
-from lightning_seqpar.verify.isolation import copy_of_state, isolated, kept_tensors, stand_in_weights, tensors_in_state
+from lightning_seqpar.step.tiles import Picked
+from lightning_seqpar.verify.isolation import (
+    copy_of_state,
+    isolated,
+    kept_tensors,
+    stand_in_weights,
+    state_marks,
+    tensors_in_state,
+)
 
 
 class Cut(NamedTuple):
@@ -88,30 +96,17 @@ def spread(count: int, length: int) -> np.ndarray:
     return np.arange(count) if count == length else (1 + np.arange(count) * (length - 3) // (count - 1)) % length
 
 
-class _Picked(Shard):
-    """What ``current_shard()`` is in a trial: the trial's tokens."""
-
-    def __init__(self, parent: Shard, picks: np.ndarray) -> None:
-        super().__init__(parent.documents, parent.settings, parent.mesh, parent.device, parent.host, parent.sequences)
-        self.parent, self.picks = parent, to_device(picks, parent.device)
-        vars(self).update(
-            layout=parent.layout, positions=parent.positions[..., self.picks], valid=parent.valid[:, self.picks]
-        )
-
-    @property
-    def document_numbers(self) -> Tensor:
-        return self.parent.document_numbers[:, self.picks]
-
-    def shard(self, x: Tensor, dim: int = 1, **options: Any) -> Tensor:
-        return self.parent.shard(gather(x), dim, **options).index_select(dim, self.picks)
+class _TrialShard(Picked):
+    """What ``current_shard()`` is in a trial."""
 
     # These two span all ranks, so their results do not depend on which tokens this one has.
     def gather(self, x: Tensor, dim: int = 1, **options: Any) -> Tensor:
-        shape = list(x.shape)
+        shape, self.has_pooled = list(x.shape), True
         shape[dim], shape[int(dim == 0)] = self.global_length, len(self.documents.real)
         return x.new_ones(()).expand(shape)
 
     def sum(self, x: Tensor, *, per_document: bool = False) -> Tensor:
+        self.has_pooled = True
         count = self.layout.document_count if per_document else self.layout.rows
         return torch.ones(count, *x.shape[2:], dtype=x.dtype if x.is_floating_point() else torch.long, device=x.device)
 
@@ -142,6 +137,12 @@ class Trace:
     noise: set[tuple] = field(default_factory=set)
     # Results that are arguments, handed on as they are.
     handed_on: set[tuple] = field(default_factory=set)
+    # It has asked for a value over whole sequences; it has changed its buffers or attributes; or an argument.
+    pools: bool = False
+    changes_state: bool = False
+    changes_arguments: bool = False
+    # With gradients on: attention, or a module that runs on whole documents, has run inside a checkpoint.
+    is_checkpointed: bool = False
 
 
 class Recorder(Region):
@@ -163,6 +164,7 @@ class Recorder(Region):
         q, k, v, mask = request.q, request.k, request.v, request.mask
         seen = Seen(q.shape, k.shape, None if mask is None else mask.shape, request, self.running[-1])
         self.on_attention(seen)
+        self.trace.is_checkpointed |= in_checkpoint() or not torch.is_grad_enabled()
         key_mask = mask if mask is not None and mask.shape[2] == 1 else None
         self.note(("attention", len(self.trace.calls)), {"queries": q, "keys": k, "values": v, "mask": key_mask})
         empty = q.new_empty(0)
@@ -172,6 +174,7 @@ class Recorder(Region):
 
     def mix(self, name: str, run: Callable[[], Any], run_on: Callable[[int], Any], tokens: Tensor, dim: int) -> Any:
         self.trace.mixers.append((name, tokens.shape[dim]))
+        self.trace.is_checkpointed |= in_checkpoint() or not torch.is_grad_enabled()
         self.note(("module", f"{self.running[-1]} input", len(self.trace.mixers)), tokens)
         # Only the form of its result is taken from the module itself.
         running, self.running = self.running, []
@@ -238,6 +241,10 @@ def _made_up(x: Tensor, dim: int, picks: np.ndarray, at: np.ndarray, seed: int, 
     return real if is_mask else real + values
 
 
+def _versions(values: Iterable[Any]) -> list[int]:
+    return [x._version for x in values if isinstance(x, Tensor) and not x.is_inference()]
+
+
 def run_trial(
     subject: Subject,
     cuts: dict[Path, Cut],
@@ -249,6 +256,7 @@ def run_trial(
     on_attention: Callable[[np.ndarray, Seen], None] = lambda picks, seen: None,
     made_up: Callable[..., Tensor] = _made_up,
     mode: Any = None,
+    with_grad: bool = False,
 ) -> Trace:
     """Run on ``count`` tokens, with the watched ones ``at`` these places. ``seed`` chooses the others."""
     few, length, device = subject.counts[0], subject.length, subject.shard.device
@@ -270,13 +278,13 @@ def run_trial(
         x = x.detach().clone() if x.numel() <= 2**22 and mode is None else x.detach()
         return x.to(dtype) if dtype is not None and x.is_floating_point() and x.element_size() < 4 else x
 
-    trace, shard = Trace(count, subject.upcasts), _Picked(subject.shard, picks)
+    trace, shard = Trace(count, subject.upcasts), _TrialShard(subject.shard, picks)
     recorder = Recorder(shard, trace, keep, partial(on_attention, picks))
     outer = subject.scope
     step = Step(outer.step.mesh, outer.step.settings, outer.step.host, outer.step.overrides, is_grad_enabled=False)
     with (
         _disable_current_modes(),
-        torch.no_grad(),
+        torch.set_grad_enabled(with_grad),
         torch.compiler.set_stance("force_eager"),
         # With 16-bit weights, the module may need autocast to run at all.
         torch.autocast(device.type, enabled=False) if dtype is not None else ExitStack(),
@@ -287,8 +295,11 @@ def run_trial(
         given = {id(x): x for _, x in leaves(call)}
         held = {id(each): each for x in given.values() for each in tensors_in_state(x)}
         untouched = {id(x): x for _, x in kept_tensors(subject.module) if x.numel() > 2**22}
+        marks, versions = state_marks(subject.module), _versions(given.values())
         with recorder.watching(subject.module), mode or ExitStack():
             result = subject.forward(*call[0], **call[1])
+        trace.pools, trace.changes_state = shard.has_pooled, state_marks(subject.module) != marks
+        trace.changes_arguments = _versions(given.values()) != versions
         for x in given.values():
             if any(id(each) not in held for each in tensors_in_state(x)):
                 raise ValueError(f"It keeps tensors in its {type(x).__name__}, which would hold one shard's only.")

@@ -107,7 +107,22 @@ def test_variants(world, ulysses, variant):
     ],
 )
 def test_any_head_counts(heads, world, ulysses):
-    check(world, ulysses, PACKED, heads=heads, sinks=True)
+    for head_groups in (1, 4):
+        check(world, ulysses, PACKED, heads=heads, sinks=True, head_groups=head_groups)
+
+
+@pytest.mark.parametrize(("world", "ulysses"), [(2, 1), (2, 2), (4, 2), (4, 4)])
+def test_groups_of_heads_give_the_same_results_and_send_no_more(world, ulysses):
+    options = {"heads": (16, 4), "sinks": True, "attn_mask": random(2, 16, 47, 47, seed=5).float()}
+    sent = {count: ranks.run(world, errors_and_bytes, ulysses, head_groups=count, **options) for count in (1, 2, 16)}
+    for each in sent.values():
+        assert all(found.max() < 1e-5 for found, _ in each)
+        assert [count for _, count in each] == [count for _, count in sent[1]]
+
+
+def errors_and_bytes(ulysses, **options):
+    before = traffic(dist.group.WORLD).bytes_sent
+    return errors(ulysses, PACKED, **options), traffic(dist.group.WORLD).bytes_sent - before
 
 
 @pytest.mark.parametrize("length", [1, 7, 698])

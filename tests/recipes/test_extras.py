@@ -64,11 +64,11 @@ def test_doctor(core, tmp_path):
 
 BROKEN = """
 import torch
-from lightning_seqpar.attention import ring
+from lightning_seqpar.attention import groups
 from lightning_seqpar.recipes.command import main
 
-right = ring._backward
-ring._backward = lambda own, *args: [x * (1.5 if torch.distributed.get_rank() else 1) for x in right(own, *args)]
+right = groups._backward
+groups._backward = lambda *args: [x if x is None else x * (1 + torch.distributed.get_rank()) for x in right(*args)]
 if __name__ == "__main__":
     main(["doctor", "--accelerator=cpu"])
 """

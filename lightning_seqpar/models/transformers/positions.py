@@ -82,6 +82,8 @@ def run_rotary(module: Any, forward: Callable, x: Tensor, position_ids: Tensor, 
         tables = forward(x, positions, *args, **kwargs)
     else:
         # These take their frequencies from the largest position. On one device that is the whole optimizer batch's.
+        if scope.region is not None:
+            scope.region.shard.has_pooled = True
         group = step.mesh.context if scope.region else step.mesh.data if step.is_training else None
         largest = raw_all_reduce(position_ids.max(), group, dist.ReduceOp.MAX)
         extended = torch.cat([positions, largest.expand(*positions.shape[:-1], 1)], dim=-1)

@@ -1,0 +1,241 @@
+"""The strategy's activation checkpointing of one call of a block.
+
+A block is token-wise up to its attention and after it. So each tile first runs as far as attention, which gives q, k
+and v. Attention then runs on the whole shard, and each tile runs again, to its end, with its part of the result. Each of
+these runs is one of torch's checkpoints, so backward recomputes one tile at a time.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+
+from lightning_seqpar.attention.groups import Memo
+from lightning_seqpar.layout.tree import Path, copy_containers, leaves, rebuild, tensors
+from lightning_seqpar.models.tile_plan import collecting_modules
+from lightning_seqpar.models.tile_results import JoinedRequest, JoinedResult, collecting, report_collected
+from lightning_seqpar.rng.ambient import ambient_state, restoring_ambient, set_ambient_state
+from lightning_seqpar.step.deferred import autocast_state
+from lightning_seqpar.step.offload import Kept, Shelf
+from lightning_seqpar.step.region import Region
+from lightning_seqpar.step.requests import Request, Role
+from lightning_seqpar.step.scope import Scope, Step, checkpoint_id, entered, overriding
+from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.step.tiles import Picked, Tiling, attach, edge
+from lightning_seqpar.verify.isolation import copied, in_state, state_of, with_weights
+from lightning_seqpar.verify.readings import Reading
+
+# Answers a block's n-th call of attention across the shards.
+Answer = Callable[[int, Request, Role], Tensor]
+
+
+class _AtAttention(BaseException):
+    """Ends a tile's run. A block's ``except Exception`` must not catch it."""
+
+
+class _Answered(Region):
+    def __init__(self, shard: Shard, reading: Reading, answer: Answer) -> None:
+        super().__init__(shard, reading.roles, reading.shared_noise)
+        self.answer: Answer | None = answer
+        self._numbers = itertools.count()
+
+    def attend_across(self, step: Step, request: Request, role: Role) -> Tensor:
+        assert self.answer is not None
+        return self.answer(next(self._numbers), request, role)
+
+
+class _KeptTensors(list[Kept]):
+    """Stands for the tensors in a memo."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return (each.get() for each in super().__iter__())
+
+
+@dataclass(eq=False)
+class _Attended:
+    """What is known of one of the block's calls of attention."""
+
+    memo: Memo
+    # The ambient generators after it.
+    streams: dict[str, Any] = field(default_factory=dict)
+    # In forward, the tiles of its result with their graph. Afterwards the result, if that is kept.
+    tiles: Callable[[int], Tensor] | None = None
+    result: Kept | None = None
+
+
+class CheckpointedCall:
+    """``sides`` says whether the hidden states come in, and go out, split between the tensor-parallel ranks."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        module: nn.Module,
+        reading: Reading,
+        tiling: Tiling,
+        call: tuple,
+        path: Path,
+        sides: tuple[bool, bool],
+        blocks_left: int,
+    ) -> None:
+        assert scope.region is not None
+        self.scope, self.region, self.module, self.reading = scope, scope.region, module, reading
+        self.tiling, self.path, self.sides, self.blocks_left = tiling, path, sides, blocks_left
+        self.device, self.is_fast = scope.region.shard.device, scope.step.settings.activation_checkpointing == "fast"
+        self.streams, (_, self.autocast) = ambient_state(self.device), autocast_state(self.device)
+        self.state = copied(state_of(module)) if reading.changes_state and tiling.count == 1 else None
+        self.collecting = collecting_modules(module) if tiling.count > 1 else {}
+        spanning = [role for role in reading.roles if role.is_sharded]
+        self.attended = [_Attended(Memo(is_private=tiling.count > 1)) for _ in spanning]
+        self.shelf = Shelf()
+        # For forward only: the arguments as they were given, and the tiles of those that are cut.
+        self.call: tuple | None = call
+        self.tiles: dict[Path, Callable[[int], Tensor]] = {}
+        self.weights: dict[Tensor, Tensor] = {}
+        # For backward: the other arguments, and the values of those that are cut.
+        self.template = self._filled(call, dict.fromkeys(reading.cuts))
+        self.kept: dict[Path, Kept] = {}
+
+    def run(self, forward: Callable) -> Any:
+        self.forward, found = forward, dict(leaves(self.call))
+        self.scope.step.has_checkpointed |= self.reading.spans_tokens
+        if torch.is_grad_enabled():
+            self.kept = {path: Kept(self.shelf, self._spare(found[path])) for path in self.reading.cuts}
+        try:
+            output = _checkpointed(self._run_whole) if self.tiling.count == 1 else self._run_tiles(found)
+        finally:
+            self.call, self.tiles, self.weights = None, {}, {}
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors(output)):
+            self._keep()
+        return output
+
+    def _filled(self, call: tuple, cut: dict[Path, Any]) -> tuple:
+        return copy_containers(call, cut.get) if self.reading.writes_arguments else rebuild(call, cut)
+
+    def _spare(self, x: Tensor) -> Tensor:
+        return x.clone() if self.reading.changes_arguments and self.tiling.count == 1 else x
+
+    def _keep(self) -> None:
+        kept = [self.kept[self.path]]
+        for attended in self.attended:
+            memo, attended.tiles = attended.memo, None
+            if self.is_fast:
+                own = [Kept(self.shelf, x.detach()) for x in memo.tensors]
+                memo.tensors, kept = _KeptTensors(own), [*kept, *own, *filter(None, [attended.result])]
+            else:
+                memo.tensors, attended.result = (), None
+        step = self.scope.step
+        if step.settings.activation_offload and self.device.type != "cpu" and self.reading.spans_tokens:
+            step.offloader.add(self.shelf, kept, self.blocks_left, step.settings.host_room)
+
+    @contextmanager
+    def _as_in_forward(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self.call is None:
+                stack.enter_context(restoring_ambient(self.device))
+                stack.enter_context(overriding(self.scope.step))
+                stack.enter_context(in_state(copied(self.state or {})))
+            # The tiles' gradients would add up in 16 bits at a cast that autocast has cached.
+            is_on = self.autocast is not None
+            stack.enter_context(torch.autocast(self.device.type, self.autocast, is_on, cache_enabled=False))
+            yield
+
+    def _call_block(self, call: tuple, shard: Shard, answer: Answer, **changes: Any) -> Any:
+        region = _Answered(shard, self.reading, answer)
+        set_ambient_state(self.streams, self.device)
+        try:
+            with entered(replace(self.scope, shard=shard, region=region, own_checkpoint=checkpoint_id(), **changes)):
+                return self.forward(*call[0], **call[1])
+        finally:
+            # The step's log of scopes holds the region, and must not hold this call's tensors through it.
+            region.answer = None
+
+    def _attend(self, number: int, request: Request, role: Role) -> Tensor:
+        options: dict[str, Any] = {"memo": self.attended[number].memo} if self.is_fast else {}
+        if self.tiling.count > 1:
+            options = {"memo": self.attended[number].memo, "head_groups": self.tiling.count}
+        return self.region.attend_across(self.scope.step, replace(request, options=request.options | options), role)
+
+    def _run_whole(self) -> Any:
+        with self._as_in_forward():
+            call = self.call or self._filled(self.template, {at: self._spare(x.get()) for at, x in self.kept.items()})
+            return self._call_block(call, self.region.shard, self._attend)
+
+    def _split(self, path: Path, x: Tensor) -> Callable[[int], Tensor]:
+        tiling = self.tiling.own_part() if path == self.path and self.sides[0] else self.tiling
+        return tiling.split(x, *self.reading.cuts[path])
+
+    def _run_tiles(self, found: dict[Path, Any]) -> Any:
+        self.tiles = {path: self._split(path, found[path]) for path in self.reading.cuts}
+        for number, attended in enumerate(self.attended):
+            result = _checkpointed(self._attend_on_tiles, number)
+            attended.tiles = self.tiling.split(result, 2, self._roles[number].joint)
+            attended.result = Kept(self.shelf, result) if torch.is_grad_enabled() else None
+        output = JoinedResult(self.tiling, self.reading, found, gives_split=self.sides[1])
+        for tile in range(self.tiling.count):
+            output.add(tile, *_checkpointed(self._run_tile, tile, None))
+        return report_collected(self.collecting, output.result())
+
+    @property
+    def _roles(self) -> list[Role]:
+        return [role for role in self.reading.roles if role.is_sharded]
+
+    def _attend_on_tiles(self, number: int) -> Tensor:
+        with self._as_in_forward():
+            request = JoinedRequest(self.scope.step, self.tiling, self._roles[number])
+            for tile in range(self.tiling.count):
+                request.add(tile, *_checkpointed(self._run_tile, tile, number))
+            result = self._attend(number, *request.result())
+            self.attended[number].streams = ambient_state(self.device)
+            return result
+
+    def _tile_of_result(self, number: int, tile: int) -> Tensor:
+        attended = self.attended[number]
+        if attended.tiles is None:
+            if attended.result is None:
+                # With gradients on, so that a compiled block runs the code that it ran in forward.
+                with saved_tensors_hooks(lambda _: None, lambda _: None):
+                    attended.result = Kept(self.shelf, self._attend_on_tiles(number))
+            return self.tiling.split(attended.result.get(), 2, self._roles[number].joint)(tile)
+        return attended.tiles(tile)
+
+    def _run_tile(self, tile: int, stop: int | None) -> tuple:
+        """Run up to the call of attention with the number ``stop``, or to the end."""
+        shard, reached = Picked(self.region.shard, self.tiling.picks(tile)), []
+        with self._as_in_forward():
+            results = [self._tile_of_result(number, tile) for number in range(len(self.attended[:stop]))]
+
+            def answer(number: int, request: Request, role: Role) -> Tensor:
+                if number == stop:
+                    reached.append(request)
+                    raise _AtAttention
+                set_ambient_state(self.attended[number].streams, self.device)
+                return results[number]
+
+            tiles = self.tiles or {path: self._split(path, kept.get()) for path, kept in self.kept.items()}
+            cut = {path: take(tile) for path, take in tiles.items()}
+            call = self._filled(self.template, cut)
+            changes = {"tile": tile, "tensor_length": self.scope.tensor_length and shard.local_length}
+            with with_weights(self.module, self._tile_weights()), collecting(self.collecting) as collected:
+                try:
+                    return (self._call_block(call, shard, answer, **changes), collected), cut
+                except _AtAttention:
+                    return reached.pop(), shard
+
+    def _tile_weights(self) -> dict[Tensor, Tensor]:
+        """Stand-ins for 16-bit weights, through which the tiles' gradients add up in fp32."""
+        weights = self.weights if self.call is not None else {}
+        if not weights and torch.is_grad_enabled():
+            narrow = (x for x in self.module.parameters() if x.requires_grad and x.element_size() < 4)
+            weights.update({x: edge(x, torch.float32) for x in narrow})
+        return {x: attach(x, [total], lambda gradient: [gradient]) for x, total in weights.items()}
+
+
+def _checkpointed(function: Callable, *arguments: Any) -> Any:
+    return checkpoint(partial(function, *arguments), use_reentrant=False, preserve_rng_state=False)
