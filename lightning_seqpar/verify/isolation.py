@@ -163,9 +163,9 @@ def state_marks(root: nn.Module) -> dict[tuple, Any]:
     def mark(x: Any) -> Any:
         if isinstance(x, Tensor):
             return weakref.ref(x.untyped_storage()) if _is_plain(x) else id(x), x.is_inference() or x._version
-        return repr(x) if isinstance(x, int | float | list) else None
+        return repr(x)
 
-    return {path: mark(leaf) for path, leaf in _kept_values(root)}
+    return {path: mark(x) for path, x in _kept_values(root) if isinstance(x, Tensor | int | float | list)}
 
 
 def stand_in_weights(root: nn.Module) -> dict[Tensor, Tensor]:

@@ -128,7 +128,7 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             has_mixers,
             any(key[0] == "argument" for key in short.shapes),
             short.pools,
-            short.changes_state,
+            short.changes_state or any(key[0] == "kept" for key in watcher.axes),
             short.changes_arguments,
         )
         if (difference := first_difference(subject, short, longer, watcher.axes)) is None:

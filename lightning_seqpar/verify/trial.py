@@ -298,7 +298,9 @@ def run_trial(
         marks, versions = state_marks(subject.module), _versions(given.values())
         with recorder.watching(subject.module), mode or ExitStack():
             result = subject.forward(*call[0], **call[1])
-        trace.pools, trace.changes_state = shard.has_pooled, state_marks(subject.module) != marks
+        # A tensor that was not there before may be a constant that is made at its first use.
+        trace.changes_state = not marks.items() <= state_marks(subject.module).items()
+        trace.pools = shard.has_pooled
         trace.changes_arguments = _versions(given.values()) != versions
         for x in given.values():
             if any(id(each) not in held for each in tensors_in_state(x)):

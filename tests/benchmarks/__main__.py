@@ -17,6 +17,8 @@ BENCHMARKS = {
     "overhead": "training.overhead",
     "replicas": "replicas.main",
     "memory": "memory.main",
+    "longest": "longest.main",
+    "recomputation": "longest.speed",
     "boundary": "boundary.main",
     "wide": "wide.main",
     "traffic": "traffic.main",

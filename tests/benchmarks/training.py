@@ -83,7 +83,10 @@ class WithDeepSpeed(L.LightningModule):
             x.chunk(2, 1)[self.global_rank] for x in (batch["input_ids"], batch["position_ids"], targets)
         )
         hidden = self.model.model(ids, position_ids=positions, use_cache=False).last_hidden_state
-        return 2 * F.cross_entropy(self.model.lm_head(hidden[0]), own[0], reduction="sum") / (targets >= 0).sum()
+        return self.scaled_loss(hidden, own, 2 / (targets >= 0).sum())
+
+    def scaled_loss(self, hidden, targets, scale):
+        return F.cross_entropy(self.model.lm_head(hidden[0]), targets[0], reduction="sum") * scale
 
     configure_optimizers = fitting.Base.configure_optimizers
 

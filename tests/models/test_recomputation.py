@@ -3,8 +3,6 @@
 import warnings
 
 import pytest
-import torch
-from torch.distributed.fsdp import fully_shard
 
 from tests import fitting, ranks, tiny
 from tests.models import outside
