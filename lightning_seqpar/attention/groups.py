@@ -59,13 +59,19 @@ class _Call(NamedTuple):
         """For each group: this rank's heads of k and v, and then of the tensors that have the queries' heads."""
         kv: list[Tensor] = []
         for group in self.groups:
-            fresh = keyed if group.is_first else ()
-            kv = [] if group.is_first else kv
-            shares = [group.keys] * len(fresh) + [group.queries] * len(by_query)
-            parts = self.exchange.to_heads([*fresh, *by_query], shares)
-            kv += [self._repeated(parts.pop(0), group) for _ in fresh]
-            yield kv + parts
-            del parts
+            if group.is_first and not group.is_last:
+                # In a message of their own, since they outlive the rest.
+                kv = self._arrived(group, keyed, ())
+            # Nothing of a group stays in this frame once the caller has it.
+            if group.is_first and group.is_last:
+                yield self._arrived(group, keyed, by_query)
+            else:
+                yield [kv.pop(0) if group.is_last else x for x in kv.copy()] + self._arrived(group, (), by_query)
+
+    def _arrived(self, group: HeadGroup, keyed: Sequence[Tensor], by_query: Sequence[Tensor]) -> list[Tensor]:
+        shares = [group.keys] * len(keyed) + [group.queries] * len(by_query)
+        parts = self.exchange.to_heads([*keyed, *by_query], shares) if shares else []
+        return [self._repeated(x, group) for x in parts[: len(keyed)]] + parts[len(keyed) :]
 
     def kv_order(self, group: HeadGroup) -> list[int]:
         return kv_head_order(group.queries[self.exchange.index], self.per_kv_head)

@@ -17,6 +17,8 @@ _STRIP = 128
 _TRIANGLE = 160
 # Neighbouring documents share one masked call up to this many tokens, below which a call costs more than its work.
 _BUNDLE = 64
+# A call allocates its results, so a longer side is cut. That costs no time.
+_LONGEST = 2048
 _CPU = torch.device("cpu")
 
 
@@ -156,6 +158,8 @@ def _cut(block: Block | None) -> Iterator[Block]:
         half = (columns // 2 + 31) // 32 * 32
         for corners in ((0, half, 0, half), (half, rows, 0, half), (half, rows, half, columns)):
             yield from _cut(block.part(*corners))
+    elif block.upper is None and max(rows, columns) > _LONGEST:
+        yield from block.tiles(_LONGEST)
     else:
         yield block
 

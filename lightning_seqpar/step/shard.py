@@ -53,7 +53,7 @@ class Settings:
 
     def tile_size_on(self, device_type: str) -> int:
         """An accelerator needs long tiles to fill its matmuls, and to outweigh adding up their weight gradients."""
-        return self.tile_size if isinstance(self.tile_size, int) else 512 if device_type == "cpu" else 16384
+        return self.tile_size if isinstance(self.tile_size, int) else 2048 if device_type == "cpu" else 16384
 
     @property
     def layout_kind(self) -> str:

@@ -299,8 +299,9 @@ class _Unwrap(torch.autograd.Function):
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, parts: Parts, rows: Tensor, *weights: Tensor) -> Tensor:
-        # Only a head needs its input's values again.
-        ctx.parts = parts if parts.deferred is not None else replace(parts, rows=stand_in(rows))
+        ctx.parts = replace(parts, rows=stand_in(rows))
+        # Only a head needs its input's values again. Saved this way, they are freed before the blocks' backward.
+        ctx.save_for_backward(*[parts.rows] * (parts.deferred is not None))
         ctx.set_materialize_grads(False)
         return _make(parts)
 
@@ -311,10 +312,11 @@ class _Wrap(torch.autograd.Function):
         if plain is not None:
             # A custom autograd function has read the whole tensor behind autograd's back.
             with torch.enable_grad():
-                leaf = ctx.parts.rows.detach().requires_grad_()
+                values = (*ctx.saved_tensors, ctx.parts.rows)[0]
+                leaf = values.detach().requires_grad_()
                 inputs = [leaf, *(x for x, _ in (ctx.parts.deferred.weights if ctx.parts.deferred else ()))]
                 needed = [index for index, x in enumerate(inputs) if x.requires_grad]
-                whole = gather(from_parts(ctx.parts, leaf))
+                whole = gather(from_parts(replace(ctx.parts, rows=values), leaf))
             found = torch.autograd.grad(whole, [inputs[index] for index in needed], plain, allow_unused=True)
             for index, each in zip(needed, found, strict=True):
                 results[index] = each

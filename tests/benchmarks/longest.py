@@ -9,13 +9,14 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from lightning_seqpar.distributed import transfer
 from tests import fitting, ranks, tiny
 from tests.benchmarks.harness import agree, log_normal_documents, medians, show, show_times
-from tests.benchmarks.loss import peak_bytes
 from tests.benchmarks.training import WithDeepSpeed, quiet
+from tests.memory import LiveBytes
 
 # Llama-3-8B's proportions.
 LLAMA = {"hidden_size": 128, "intermediate_size": 448, "num_attention_heads": 8, "num_key_value_heads": 2}
@@ -64,6 +65,7 @@ def contender(name, sizes):
         fitting.enable_checkpointing(model)
     else:
         strategy |= {"activation_checkpointing": kind, "tile_size": WHOLE if "no tiles" in options else "auto"}
+        strategy |= {"tile_size": int(each.split()[-1]) for each in options if each.startswith("tiles of")}
     return fitting.LanguageModel(model, loss_token_budget=512), strategy
 
 
@@ -103,6 +105,13 @@ def on_worst_rank(value):
     return float(value)
 
 
+def peak_bytes(run):
+    """Of live tensors. The profiler would miss what gloo's threads free."""
+    with LiveBytes() as memory:
+        run()
+    return memory.peak
+
+
 def peaks(lengths, steps):
     found = {}
     for name, step in steps.items():
@@ -132,34 +141,42 @@ def main():
         show(f"{name}: the same by growth", min(growth[x] for x in peer_forms) / growth[name], at_least=1.5)
 
 
-def attention_flops(factor, at):
-    def count(*args, out_shape=None, is_causal=False, **_):
-        (_, heads, queries, size), keys = args[at], args[at + 1][2]
-        is_causal = is_causal or any(each is True for each in args)
-        return factor * heads * size * (queries * keys - is_causal * keys * (keys - 1) // 2)
+class Flops(TorchDispatchMode):
+    """torch's own counter follows modules with hooks, which DeepSpeed's tiles break, and leaves out CPU attention."""
 
-    return count
+    total = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.overloadpacket
+        result = function(*args, **kwargs)
+        if "flash_attention_for_cpu" in name.__name__:
+            is_backward = name.__name__.endswith("backward")
+            (_, heads, queries, size), keys = args[is_backward].shape, args[is_backward + 1].shape[2]
+            is_causal = any(each is True for each in (*args, *kwargs.values()))
+            pairs = queries * keys - is_causal * keys * (keys - 1) // 2
+            self.total += (10 if is_backward else 4) * heads * size * pairs
+        elif name in flop_registry:
+            self.total += flop_registry[name](*args, **kwargs, out_val=result)
+        return result
 
 
 def bytes_sent():
-    return sum(each.bytes_sent for each in transfer._TRAFFIC.values())
+    """By all ranks."""
+    dist.all_reduce(total := torch.tensor(sum(each.bytes_sent for each in transfer._TRAFFIC.values())))
+    return int(total)
 
 
 def costs(documents, repeats, steps):
-    batch, aten, found = batch_of(documents), torch.ops.aten, {"flops": {}, "bytes": {}}
-    formulas = {
-        aten._scaled_dot_product_flash_attention_for_cpu: attention_flops(4, 0),
-        aten._scaled_dot_product_flash_attention_for_cpu_backward: attention_flops(10, 1),
-    }
+    batch, found = batch_of(documents), {"flops": {}, "bytes": {}}
     results = {name: [x.clone() for x in step(batch)] for name, step in steps.items()}
     for name, step in steps.items():
         for x in results[name]:
             dist.all_reduce(x)
         agree(name, results[name], next(iter(results.values())), 1e-4)
         before = bytes_sent()
-        with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        with Flops() as counter:
             step(batch)
-        found["flops"][name] = on_worst_rank(counter.get_total_flops())
+        found["flops"][name] = on_worst_rank(counter.total)
         found["bytes"][name] = bytes_sent() - before
     return found | {"seconds": medians({name: partial(step, batch) for name, step in steps.items()}, repeats)}
 
