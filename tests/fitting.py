@@ -46,7 +46,7 @@ class SizedBatches(Batches):
 
 
 def whole(x):
-    return (x.full_tensor() if isinstance(x, DTensor) else x).detach().cpu().clone()
+    return (x.to(x.device_mesh.device_type).full_tensor() if isinstance(x, DTensor) else x).detach().cpu().clone()
 
 
 class Recorder(L.Callback):

@@ -1,6 +1,6 @@
 """One attention call in autograd: for each group of heads in turn, Ulysses' all-to-all around the ring."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -26,7 +26,7 @@ class Memo:
     # The model never sees this call's tensors, so backward may write the gradients over q, k and v.
     is_private: bool = False
     # The output, and then each group's log-sum-exp.
-    tensors: Sequence[Tensor] = ()
+    tensors: Iterable[Tensor] = ()
     rings: list[Ring] = field(default_factory=list)
 
 

@@ -22,6 +22,15 @@ def local(x: Tensor) -> Tensor:
     return x.to_local() if isinstance(x, DTensor) else x
 
 
+def is_offloaded(x: Tensor) -> bool:
+    """Whether FSDP keeps this shard on the host, where its mesh's collectives cannot reach it."""
+    return isinstance(x, DTensor) and x.device.type != x.device_mesh.device_type
+
+
+def working_device(x: Tensor) -> torch.device:
+    return torch.device(x.device_mesh.device_type) if isinstance(x, DTensor) and is_offloaded(x) else x.device
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -45,7 +54,8 @@ def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
         * (shard_count(gradient) / group_size(world))
         for gradient in gradients
     ]
-    return raw_all_reduce(torch.stack(squares).sum(), world).sqrt()
+    device = working_device(gradients[0])
+    return raw_all_reduce(torch.stack([x.to(device) for x in squares]).sum(), world).sqrt()
 
 
 def used_on_any_rank(is_used: dict[Tensor, bool], group: Group) -> dict[Tensor, bool]:
@@ -53,7 +63,7 @@ def used_on_any_rank(is_used: dict[Tensor, bool], group: Group) -> dict[Tensor, 
     if group is None or not is_used:
         return is_used
     own = np.array(list(is_used.values()), dtype=np.int32)
-    counts = raw_all_reduce(to_device(own, local(next(iter(is_used))).device), group)
+    counts = raw_all_reduce(to_device(own, working_device(next(iter(is_used)))), group)
     # A rank that has used them all need not wait for the answer.
     return is_used if own.all() else dict(zip(is_used, map(bool, counts.tolist()), strict=True))
 

@@ -17,7 +17,7 @@ from lightning_seqpar.kernels.runs import Runs
 
 # Beyond these, parts go into a running total after all. The shard is then so long that its cost does not show, or so
 # ragged that each span's own launches would cost more.
-_HELD_BYTES, _HELD_SPANS = 2**29, 32
+HELD_BYTES, _HELD_SPANS = 2**29, 32
 
 
 class _Part(NamedTuple):
@@ -94,7 +94,7 @@ class Sum:
         self._held.append(part)
         # The first part costs no memory, since it will hold the result.
         size, spans = sum(x.values.nbytes for x in self._held[1:]), sum(len(x.rows.spans) for x in self._held)
-        if size > _HELD_BYTES or spans > _HELD_SPANS:
+        if size > HELD_BYTES or spans > _HELD_SPANS:
             self.total()
 
     def _weights(self, part: _Part) -> Tensor | None:

@@ -1,23 +1,25 @@
 """Sharding a module's parameters, for tensor parallelism and FSDP."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import parallelize_module
 
 from lightning_seqpar.distributed.collectives import broadcast_object
+from lightning_seqpar.distributed.gradients import is_offloaded
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.model_parallel.tensor_plan import TensorPlan
 from lightning_seqpar.models.installation import transformers_models
 from lightning_seqpar.models.names import called_models, match_modules, stacks
+from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.wrappers import fsdp_modules
 
 
@@ -30,22 +32,37 @@ def shard_parameters(
     splits_sequence: bool,
     fsdp: bool,
     gathered: torch.dtype | None,
+    offloads: bool,
 ) -> None:
     """Give every rank its part of rank 0's weights, one block at a time. Other ranks may start on the meta device.
 
-    ``gathered`` is the dtype that autocast will run in, and so the one that FSDP gathers matrices in.
+    ``gathered`` is the dtype that autocast will run in, and so the one that FSDP gathers matrices in. With
+    ``offloads``, FSDP's shards and their gradients stay on the host, and the optimizer runs there.
     """
     placer = _Placer(module, mesh, device, _tensor_plan(module, mesh, styles, splits_sequence))
     units = _fsdp_units(module) if fsdp else []
     for unit, is_model in units:
         placer.place(unit)
         options = {} if gathered is None else _mixed_precision(unit, gathered)
+        if offloads and device.type != "cpu":
+            options["offload_policy"] = CPUOffloadPolicy()
         # A model's own parameters are needed again at once, by the loss and by backward.
         fully_shard(unit, mesh=mesh.fsdp_mesh, reshard_after_forward=not is_model, **options)
         placer.forget_parameters()
     placer.place(module)
     if gathered is not None:
         _keep_embeddings_precise([unit for unit, _ in units])
+
+
+def move_to_device(module: nn.Module, device: torch.device) -> None:
+    """``module.to(device)``, which leaves offloaded shards on the host."""
+
+    def sparing(apply: Callable, move: Callable) -> nn.Module:
+        return apply(lambda x: x if is_offloaded(x) else move(x))
+
+    with Swaps() as swaps:
+        swaps.wrap(module, sparing, method="_apply")
+        module.to(device)
 
 
 def _mixed_precision(unit: nn.Module, dtype: torch.dtype) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """The strategy's activation checkpointing of one call of a block.
 
 A block is token-wise up to its attention and after it. So each tile first runs as far as attention, which gives q, k
-and v. Attention then runs on the whole shard, and each tile runs again, to its end, with its part of the result. Each of
-these runs is one of torch's checkpoints, so backward recomputes one tile at a time.
+and v. Attention then runs on the whole shard, and each tile runs again, to its end, with its part of the result. Each
+of these runs is one of torch's checkpoints, so backward recomputes one tile at a time.
 """
 
 import itertools
@@ -51,11 +51,14 @@ class _Answered(Region):
         return self.answer(next(self._numbers), request, role)
 
 
-class _KeptTensors(list[Kept]):
+@dataclass
+class _KeptTensors:
     """Stands for the tensors in a memo."""
 
-    def __iter__(self) -> Iterator[Any]:
-        return (each.get() for each in super().__iter__())
+    kept: list[Kept]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (each.get() for each in self.kept)
 
 
 @dataclass(eq=False)
@@ -200,7 +203,7 @@ class CheckpointedCall:
         if attended.tiles is None:
             if attended.result is None:
                 # With gradients on, so that a compiled block runs the code that it ran in forward.
-                with saved_tensors_hooks(lambda _: None, lambda _: None):
+                with saved_tensors_hooks(lambda _: None, torch.as_tensor):
                     attended.result = Kept(self.shelf, self._attend_on_tiles(number))
             return self.tiling.split(attended.result.get(), 2, self._roles[number].joint)(tile)
         return attended.tiles(tile)

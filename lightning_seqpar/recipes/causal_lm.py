@@ -1,8 +1,9 @@
 """A ready LightningModule that fine-tunes a transformers causal language model."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import lightning.pytorch as pl
 import torch
@@ -12,6 +13,7 @@ from typing_extensions import override
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
 from lightning_seqpar.trainer.mixins import SequenceParallelMixin
 from lightning_seqpar.trainer.private import attached_trainer
+from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
 
 
 class CausalLM(SequenceParallelMixin, pl.LightningModule):
@@ -22,7 +24,8 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         learning_rate: The peak rate.
         weight_decay: For matrices; norms and biases have none.
         warmup_steps: Optimizer steps until the peak rate.
-        activation_checkpointing: Recompute each block in backward, to save memory.
+        activation_checkpointing: The strategy's option of that name, unless the strategy has it set. True is "lean".
+            Under another strategy, it turns on the model's own.
         loss_reduction: "token", "batch" or "sample".
         export_dir: After training, write a folder here that `from_pretrained` loads.
     """
@@ -33,7 +36,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         learning_rate: float = 2e-5,
         weight_decay: float = 0.0,
         warmup_steps: int = 0,
-        activation_checkpointing: bool = False,
+        activation_checkpointing: bool | Literal["fast", "lean"] = False,
         loss_reduction: str = "token",
         export_dir: str | None = None,
     ) -> None:
@@ -44,6 +47,10 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         self.activation_checkpointing = activation_checkpointing
         # Both would otherwise fail only after the model has loaded, or after it has trained.
         self.loss_settings()
+        if activation_checkpointing not in (False, True, "fast", "lean"):
+            raise ValueError(
+                f"`activation_checkpointing={activation_checkpointing!r}` is unknown. Use 'fast' or 'lean'."
+            )
         if export_dir is not None and Path(export_dir).is_file():
             raise ValueError(f"`export_dir` is {export_dir!r}, which is a file. Name a folder.")
         self.model: Any = None
@@ -54,6 +61,10 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
 
     @override
     def configure_model(self) -> None:
+        strategy, wanted = getattr(attached_trainer(self), "strategy", None), self.activation_checkpointing
+        if isinstance(strategy, SequenceParallelStrategy):
+            kind = strategy.settings.activation_checkpointing or ("lean" if wanted is True else wanted)
+            strategy.settings, wanted = replace(strategy.settings, activation_checkpointing=kind), False
         if self.model is not None:
             return
         from transformers import AutoModelForCausalLM
@@ -61,7 +72,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         # Small updates vanish in weights that are stored in bf16, so only `precision="bf16-true"` makes them so.
         self.model = self.load_pretrained(AutoModelForCausalLM, self.name_or_path, dtype=torch.get_default_dtype())
         self.model.train()
-        if self.activation_checkpointing:
+        if wanted:
             enable = getattr(self.model, "activation_checkpointing_enable", None)
             (enable or self.model.gradient_checkpointing_enable)()
 

@@ -19,9 +19,9 @@ _USAGE = """usage: lightning-seqpar COMMAND [--help]
   validate   Report its loss, perplexity and accuracy on `data.val_files`.
   test       The same on `data.test_files`.
   predict    Write the log-probability of each token of `data.predict_files`.
-  plan       List the meshes that a model can use, with their traffic and balance."""
+  plan       List the meshes that a model can use, with their traffic, balance and memory."""
 
-_MODULES = {"demo": "demo", "doctor": "doctor", "plan": "meshes"}
+_MODULES = {"demo": "demo", "doctor": "doctor", "plan": "plan_command"}
 _NEEDS = {
     "demo": (),
     "doctor": (),

@@ -1,23 +1,17 @@
-"""List the meshes that a model can use on some devices, with their traffic and balance. Needs no accelerator."""
+"""The meshes that a model can use on some devices, with their traffic and balance."""
 
-import argparse
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
 from lightning_seqpar.attention.cost import Heads, pairs_computed, values_sent
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.layout.layout import Layout
-from lightning_seqpar.layout.planning import PLANNERS, plan_layout
+from lightning_seqpar.layout.planning import plan_layout
 from lightning_seqpar.layout.reach import Reach
-from lightning_seqpar.step.shard import Settings
-
-# Rows of a data file that the figures are averaged over.
-_SAMPLED_ROWS = 8
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,15 @@ class Option:
     layouts: list[Layout]
     bytes_sent: float
     imbalance: float
+    # Of queries and keys in a row, over all heads and layers.
+    pairs: float
+
+    TITLE: ClassVar[str] = "  data  context  tensor  attention    "
+
+    @property
+    def row(self) -> str:
+        name = f"hybrid {self.ulysses}x{self.context // self.ulysses}" if self.attention == "hybrid" else self.attention
+        return f"{self.data:4}  {self.context:7}  {self.tensor:6}  {name:13}"
 
     @property
     def attention(self) -> str:
@@ -96,83 +99,5 @@ def options(
                     *(costs(model, layout, tensor, ulysses, item_size) for layout in layouts), strict=True
                 )
                 imbalance = float(np.mean([each.max() / each.mean() for each in pairs]))
-                yield Option(
-                    devices // context // tensor, context, tensor, ulysses, layouts, float(np.mean(sent)), imbalance
-                )
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
-    return int(text)
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("lightning-seqpar plan", description=__doc__)
-    parser.add_argument("model", help="a hub name, a local folder or a config.json")
-    parser.add_argument("--devices", type=_positive, required=True, help="devices in all")
-    parser.add_argument("--devices-per-node", type=_positive, help="default: 8, or all if they are fewer")
-    parser.add_argument("--length", type=_positive, help="tokens in a row; default: the model's longest")
-    source = parser.add_mutually_exclusive_group()
-    source.add_argument("--data", nargs="+", help="files to pack into rows, as `fit` does; default: one document a row")
-    source.add_argument("--documents", nargs="+", type=_positive, help="the document lengths of one row")
-    parser.add_argument("--tokenizer", help="for --data; default: the model's")
-    parser.add_argument("--layout", choices=list(PLANNERS), default="balanced")
-    parser.add_argument("--precision", choices=["bf16", "fp16", "fp32"], default="bf16")
-    parser.add_argument("--plot", metavar="FILE", help="draw the layout into this PNG, SVG or PDF")
-    return parser
-
-
-def main(args: list[str]) -> None:
-    from transformers import AutoConfig
-
-    given = _parser().parse_args(args)
-    node = given.devices_per_node or (8 if given.devices % 8 == 0 else given.devices)
-    if given.devices % node:
-        raise ValueError(f"--devices-per-node {node} does not divide --devices {given.devices}.")
-    config = AutoConfig.from_pretrained(given.model)
-    model = Model.of(config)
-    rows = [given.documents or [given.length or config.get_text_config().max_position_embeddings]]
-    if given.data:
-        from lightning_seqpar.recipes.data import packed_document_lengths
-
-        tokenizer = given.tokenizer or (str(Path(given.model).parent) if Path(given.model).is_file() else given.model)
-        rows = packed_document_lengths(given.data, tokenizer=tokenizer, sequence_length=rows[0][0])
-        rows = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
-
-    found = list(options(model, rows, given.devices, node, given.layout, 4 if given.precision == "fp32" else 2))
-    ulysses = Settings(node_size=node).ulysses_size_for(model.heads.queries, model.heads.keys, given.devices)
-    chosen = next(each for each in found if (each.context, each.ulysses) == (given.devices, ulysses))
-    print(
-        f"{config.model_type}: {model.layers.total()} attention layers, {model.heads.queries} query and "
-        f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in "
-        f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
-    )
-    print("  data  context  tensor  attention      tokens/rank   MB sent/rank  slowest/mean")
-    for each in found:
-        name = f"hybrid {each.ulysses}x{each.context // each.ulysses}" if each.attention == "hybrid" else each.attention
-        print(
-            f"{'*' if each is chosen else ' '} {each.data:4}  {each.context:7}  {each.tensor:6}  {name:13}  "
-            f"{max(layout.local_length for layout in each.layouts):11,}  "
-            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}"
-        )
-    print("\nMB sent is attention's own traffic for one row, forward and backward. * is what `auto` picks:\n")
-    print(_yaml(chosen, node, given.layout))
-    if given.plot:
-        from lightning_seqpar.recipes.picture import draw
-
-        draw(chosen.layouts[0], Reach.of(True, model.window), costs(model, chosen.layouts[0], 1, 1, 2)[1], given.plot)
-        print(f"\nDrew the layout into {given.plot}.")
-
-
-def _yaml(option: Option, node: int, layout: str) -> str:
-    hybrid = f"\n      ulysses_size: {option.ulysses}" if option.attention == "hybrid" else ""
-    return f"""trainer:
-  devices: {node}
-  num_nodes: {option.context // node}
-  strategy:
-    class_path: lightning_seqpar.SequenceParallelStrategy
-    init_args:
-      context_parallel_size: {option.context}
-      attention: {option.attention}{hybrid}
-      layout: {layout}"""
+                mesh, total = (devices // context // tensor, context, tensor), float(np.mean(pairs)) * context * tensor
+                yield Option(*mesh, ulysses, layouts, float(np.mean(sent)), imbalance, total)

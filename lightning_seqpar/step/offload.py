@@ -64,7 +64,8 @@ class Kept:
     def __init__(self, shelf: "Shelf", x: Tensor) -> None:
         self.shelf, self.requires_grad = shelf, x.requires_grad
         self._tensor: Tensor | None = x.detach()
-        self._version, self._storage = x._version, None
+        self._storage: _Storage | None = None
+        self._version = x._version
         self._form = x.dtype, x.storage_offset(), x.shape, x.stride()
 
     def get(self) -> Tensor:
@@ -106,7 +107,7 @@ class Shelf:
 
     def open(self) -> None:
         """Backward has reached this block, so the later one is done and the earlier one is next."""
-        earlier, later = (each and each() for each in (self.earlier, self.later))
+        earlier, later = (None if each is None else each() for each in (self.earlier, self.later))
         if later is not None:
             later.drop()
         for shelf in filter(None, (self, earlier)):
@@ -130,9 +131,9 @@ class Offloader:
         own = sum(each.nbytes() for each in {each.get().untyped_storage() for each in kept})
         if (needed := sum(each.size for each in alive) + blocks_left * own) > room:
             raise MemoryError(
-                f"`activation_offload=True` needs {needed / 2**30:,.2f} GiB of host memory for each rank, and this host "
-                f"has {room / 2**30:,.2f} GiB for each. Use `activation_checkpointing='lean'`, `precision='bf16-true'`, "
-                "shorter rows or more hosts."
+                f"`activation_offload=True` needs {needed / 2**30:,.2f} GiB of host memory for each rank, and this "
+                f"host has {room / 2**30:,.2f} GiB for each. Use `activation_checkpointing='lean'`, "
+                "`precision='bf16-true'`, shorter rows or more hosts."
             )
         if alive:
             alive[-1].drop()

@@ -5,7 +5,7 @@ files have numbers, saves tied weights twice, and fails on keys that a module's 
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from lightning_seqpar.distributed.collectives import group_rank
-from lightning_seqpar.distributed.gradients import parameters_of
+from lightning_seqpar.distributed.gradients import parameters_of, working_device
 from lightning_seqpar.layout.tree import Path, leaves, map_tensors, rebuild
 from lightning_seqpar.model_parallel.sharding import own_part
 from lightning_seqpar.step.wrappers import plain_name
@@ -26,7 +26,7 @@ def gather_tensors(state: Any) -> Any:
 
     def gather(x: Tensor) -> Tensor:
         if isinstance(x, DTensor) and id(x) not in gathered:
-            whole = x.full_tensor().detach()
+            whole = cast(DTensor, x.detach().to(working_device(x))).full_tensor()
             gathered[id(x)] = whole.to("cpu" if group_rank(dist.group.WORLD) == 0 else "meta", copy=True)
         return gathered.get(id(x), x)
 
@@ -57,7 +57,7 @@ def _placed_like(state: Any, likes: Mapping[Path, Tensor]) -> Any:
     for path, x in leaves(state):
         like = likes.get(path)
         if isinstance(like, DTensor) and isinstance(x, Tensor) and not isinstance(x, DTensor) and like.shape == x.shape:
-            parts[path] = own_part(x, like.device_mesh, like.placements)
+            parts[path] = own_part(x, like.device_mesh, like.placements).to(like.device)
     return rebuild(state, parts)
 
 

@@ -1,7 +1,7 @@
 """Fabric's strategy. Each call of a model that has been set up is a step."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
@@ -34,6 +34,7 @@ from lightning_seqpar.trainer import checkpoints, precision, private
 from lightning_seqpar.trainer.agreement import Status, agree, align_streams
 from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.loaders import prepare_workers
+from lightning_seqpar.trainer.memory import advise_on_memory, host_memory, room_for_activations
 from lightning_seqpar.trainer.optimizers import has_shards, prepare_optimizer
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
 
@@ -61,6 +62,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         fsdp_shard_size: int | None = None,
         activation_checkpointing: Literal[False, "fast", "lean"] = False,
         activation_offload: bool = False,
+        optimizer_offload: bool = False,
         tile_size: int | Literal["auto"] = "auto",
         remove_padding: bool = False,
         verify: bool = True,
@@ -84,6 +86,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         self.context_parallel_size, self.tensor_parallel_size = context_parallel_size, tensor_parallel_size
         self.tensor_sequence_parallel, self.fsdp, self.fsdp_shard_size = tensor_sequence_parallel, fsdp, fsdp_shard_size
         self.context_parallel_plan, self.tensor_parallel_plan = context_parallel_plan or {}, tensor_parallel_plan
+        self.optimizer_offload = optimizer_offload
         check_options(self)
         self.mesh = Mesh()
         self._syncs: dict[nn.Module, GradientSync] = {}
@@ -141,9 +144,12 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
                 "splits_sequence": self.tensor_sequence_parallel,
                 "fsdp": self.fsdp,
                 "gathered": gathered,
+                "offloads": self.optimizer_offload,
             }
             shard_parameters(holder, self.mesh, self.root_device, self.tensor_parallel_plan, **options)
             precision.unscale_shards(self.precision, Swaps())
+        room = room_for_activations(module.parameters(), host_memory() / self.num_processes)
+        self.settings = replace(self.settings, host_room=room)
         # The loss is computed after the call has returned, when FSDP may have freed the head's weight.
         installation = Installation(
             holder, self.mesh, self.settings, self.context_parallel_plan, LossSettings(), has_own_fsdp=has_own_fsdp
@@ -161,12 +167,21 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
         step = installation.new_step(HostCopies())
         self._agree(map_tensors((args, kwargs), lambda x: None if isinstance(x, ShardedTensor) else x), step.host)
         installation.override_torch(step)
-        output = run_step(step, partial(forward, *args, **kwargs))
+        with self._advising():
+            output = run_step(step, partial(forward, *args, **kwargs))
         installation.warn_of_memory(step)
         if not self._is_announced:
             self._is_announced = True
             rank_zero_info(installation.describe(step))
         return output
+
+    @contextmanager
+    def _advising(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            advise_on_memory(error, self)
+            raise
 
     def _agree(self, inputs: Any, host: HostCopies) -> None:
         """Peers must have one batch and one random stream, and data ranks different streams."""
@@ -207,7 +222,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
     @override
     def backward(self, tensor: Tensor, module: nn.Module | None, *args: Any, **kwargs: Any) -> None:
         self._move_on()
-        with ExitStack() as stack:
+        with self._advising(), ExitStack() as stack:
             stack.callback(forget_scope)
             for sync in self._syncs.values():
                 stack.enter_context(sync.backward())

@@ -40,6 +40,8 @@ def check_options(strategy: Any) -> None:
         raise ValueError(
             "`activation_offload=True` moves what `activation_checkpointing` keeps. Set that to 'lean' too."
         )
+    if strategy.optimizer_offload and strategy.fsdp is not True:
+        raise ValueError("`optimizer_offload=True` keeps FSDP's shards on the host, so it needs `fsdp=True`.")
     if strategy.tensor_sequence_parallel and strategy.tensor_parallel_size == 1:
         raise ValueError("`tensor_sequence_parallel=True` needs a `tensor_parallel_size` above 1.")
     if strategy.fsdp_shard_size is not None and strategy.fsdp is not True:

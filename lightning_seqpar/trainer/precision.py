@@ -11,7 +11,7 @@ from lightning.pytorch.plugins import Precision
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from lightning_seqpar.distributed.gradients import gradient_norm, local, parameters_of
+from lightning_seqpar.distributed.gradients import gradient_norm, local, parameters_of, working_device
 from lightning_seqpar.step.swaps import Swaps
 
 
@@ -74,8 +74,9 @@ def _clip_by_norm(optimizer: Optimizer, clip_val: float) -> None:
 
 @torch.no_grad()
 def clip_to_norm(optimizer: Optimizer, largest: float, norm: Tensor) -> None:
-    if gradients := _local_gradients(parameters_of(optimizer)):
-        torch._foreach_mul_(gradients, (largest / (norm + 1e-6)).clamp(max=1))
+    gradients, factor = _local_gradients(parameters_of(optimizer)), (largest / (norm + 1e-6)).clamp(max=1)
+    for device in {x.device for x in gradients}:
+        torch._foreach_mul_([x for x in gradients if x.device == device], factor.to(device))
 
 
 @torch.no_grad()
@@ -93,5 +94,7 @@ def _unscale(unscale: Callable, optimizer: Optimizer, *args: Any) -> dict[torch.
         shards[-1].grad = gradient
     overflows = unscale(SimpleNamespace(param_groups=[{"params": shards}]), *args)
     for overflow in overflows.values():
-        dist.all_reduce(overflow, dist.ReduceOp.MAX)
+        on_device = overflow.to(working_device(parameters_of(optimizer)[0]))
+        dist.all_reduce(on_device, dist.ReduceOp.MAX)
+        overflow.copy_(on_device)
     return overflows

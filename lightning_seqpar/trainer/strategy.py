@@ -19,7 +19,7 @@ from typing_extensions import override
 from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh
 from lightning_seqpar.model_parallel.gradient_sync import GradientSync
-from lightning_seqpar.model_parallel.sharding import shard_parameters
+from lightning_seqpar.model_parallel.sharding import move_to_device, shard_parameters
 from lightning_seqpar.rng.ambient import restoring_ambient, share_ambient_state
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.step.swaps import Swaps
@@ -29,6 +29,7 @@ from lightning_seqpar.trainer.averaging import Averagers
 from lightning_seqpar.trainer.batch_norm import sync_batch_norms
 from lightning_seqpar.trainer.data_ranks import DataRanks
 from lightning_seqpar.trainer.launching import GatheringLauncher, JobGuard, ScriptLauncher
+from lightning_seqpar.trainer.memory import advise_on_memory, host_memory, room_for_activations
 from lightning_seqpar.trainer.optimizers import prepare_optimizer
 from lightning_seqpar.trainer.options import check_options, check_ulysses_size
 from lightning_seqpar.trainer.precision import adapt_to_shards, autocast_dtype, readable_matmul_precision
@@ -54,6 +55,10 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         tensor_sequence_parallel: Split norms and residuals along the sequence over the tensor group too.
         fsdp: Shard parameters over data x context ranks; a module may also call `fully_shard` itself.
         fsdp_shard_size: Shard within groups of this many ranks, and replicate between them.
+        activation_checkpointing: Recompute blocks in backward, in tiles. "fast" keeps attention's result, "lean" not.
+        activation_offload: What that keeps waits in host memory.
+        optimizer_offload: FSDP's shards, their gradients and the optimizer stay on the host.
+        tile_size: The tokens in a tile.
         remove_padding: Join a padded batch into one packed row before sharding.
         verify: Check that each block treats every token by itself outside attention, and raise if one does not.
         kernel: The attention kernel's name, or "auto".
@@ -77,6 +82,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         fsdp_shard_size: int | None = None,
         activation_checkpointing: Literal[False, "fast", "lean"] = False,
         activation_offload: bool = False,
+        optimizer_offload: bool = False,
         tile_size: int | Literal["auto"] = "auto",
         remove_padding: bool = False,
         verify: bool = True,
@@ -101,6 +107,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         self.tensor_sequence_parallel = tensor_sequence_parallel
         self.fsdp, self.fsdp_shard_size = fsdp, fsdp_shard_size
         self.verify, self.broadcast_batches, self.sharded_checkpoints = verify, broadcast_batches, sharded_checkpoints
+        self.optimizer_offload = optimizer_offload
         check_options(self)
         if self.averages_models:
             raise ValueError("`model_averaging_period` lets replicas drift apart between averages. Remove it.")
@@ -197,19 +204,27 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
     def apply_tensor_parallelism(self) -> None:
         """Split the layers now. Under `fsdp="manual"`, call this in `configure_model` before `fully_shard`."""
         module: Any = self.lightning_module
-        wanted = self.mesh.tensor_mesh, self.tensor_sequence_parallel, self.fsdp
+        wanted = self.mesh.tensor_mesh, self.tensor_sequence_parallel, self.fsdp, self.optimizer_offload
         gathered = autocast_dtype(self.precision_plugin) if self.fsdp is True else None
         if "_seqpar_sharding" not in vars(module):
             self.precision_plugin.convert_module(module)
             if self.has_own_fsdp:
                 private.materialize_meta_tensors(module, self.root_device)
-            shard = partial(shard_parameters, splits_sequence=self.tensor_sequence_parallel, fsdp=self.fsdp is True)
-            shard(module, self.mesh, self.root_device, module.tensor_parallel_plan(), gathered=gathered)
+            shard_parameters(
+                module,
+                self.mesh,
+                self.root_device,
+                module.tensor_parallel_plan(),
+                splits_sequence=self.tensor_sequence_parallel,
+                fsdp=self.fsdp is True,
+                gathered=gathered,
+                offloads=self.optimizer_offload,
+            )
             module._seqpar_sharding = wanted, gathered
             guard_save_pretrained(module)
         elif module._seqpar_sharding not in ((wanted, gathered), (wanted, None)):
             raise RuntimeError(
-                "This module's parameters are already sharded for another mesh or another mixed precision. Save a "
+                "This module's parameters are already sharded for another mesh, mixed precision or offload. Save a "
                 "checkpoint and load it into a new module."
             )
 
@@ -222,7 +237,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         if is_sharded:
             refuse_pruning(trainer)
             self.apply_tensor_parallelism()
-        self.precision_plugin.convert_module(module).to(self.root_device)
+        move_to_device(self.precision_plugin.convert_module(module), self.root_device)
         if self.fsdp == "manual" and not self.has_own_fsdp:
             raise ValueError("`fsdp='manual'` needs `configure_model` to call `fully_shard`, but nothing is sharded.")
         self.gradient_sync = sync = GradientSync(module, self.mesh, self.ddp_options, self.communication_hook)
@@ -233,6 +248,8 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
             sync_batch_norms(module, self.mesh.data, self._swaps)
             self.leave_batch_norm(self._swaps)
         if trainer.state.fn == TrainerFn.FITTING:
+            room = room_for_activations(module.parameters(), host_memory() / self.num_processes)
+            self.settings = replace(self.settings, host_room=room)
             self.setup_optimizers(trainer)
             self._hooks = [hook for each in self.optimizers for hook in prepare_optimizer(each, [sync])]
         self.setup_precision_plugin()
@@ -273,6 +290,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
 
     @override
     def on_exception(self, exception: BaseException) -> None:
+        advise_on_memory(exception, self)
         super().on_exception(exception)
         if self.shards_parameters:
             explain_grad_norm(exception)

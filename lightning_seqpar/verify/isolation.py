@@ -121,7 +121,7 @@ def in_state(state: State) -> Iterator[None]:
 def with_weights(root: nn.Module, weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
     """The module has ``weights`` in place of some parameters."""
     stores = [module._parameters for module in root.modules()] if weights else []
-    replaced: list[tuple[Any, str, Tensor]] = [(s, key, x) for s in stores for key, x in s.items() if x in weights]
+    replaced: list[tuple[Any, str, Any]] = [(s, key, x) for s in stores for key, x in s.items() if x in weights]
     for store, key, x in replaced:
         store[key] = weights[x]
     try:

@@ -19,6 +19,7 @@ BENCHMARKS = {
     "memory": "memory.main",
     "longest": "longest.main",
     "recomputation": "longest.speed",
+    "peaks": "peaks.main",
     "boundary": "boundary.main",
     "wide": "wide.main",
     "traffic": "traffic.main",

@@ -58,14 +58,14 @@ def contender(name, sizes):
     """A module and its strategy."""
     model = tiny.model(**sizes)
     kind, *options = name.split(", ")
+    tile = next((int(each.split()[-1]) for each in options if each.startswith("tiles of")), "auto")
     if kind == "DeepSpeed":
-        return Recipe(model, int(options[0].split()[-1]), "reentrant" in options), "ddp"
+        return Recipe(model, tile, "reentrant" in options), "ddp"
     strategy = {"attention": "ulysses" if "Ulysses" in options else "ring"}
     if kind == "the model's own":
         fitting.enable_checkpointing(model)
     else:
-        strategy |= {"activation_checkpointing": kind, "tile_size": WHOLE if "no tiles" in options else "auto"}
-        strategy |= {"tile_size": int(each.split()[-1]) for each in options if each.startswith("tiles of")}
+        strategy |= {"activation_checkpointing": kind, "tile_size": WHOLE if "no tiles" in options else tile}
     return fitting.LanguageModel(model, loss_token_budget=512), strategy
 
 

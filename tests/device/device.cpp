@@ -207,7 +207,7 @@ Tensor copy_between(const Tensor& from, const Tensor& to, bool non_blocking) {
   TORCH_CHECK(!is_simulated(from) || !is_simulated(to) || from.device() == to.device(), "A copy from ", from.device(),
               " to ", to.device(), " crosses ranks.");
   if (to.numel() && !is_simulated(to)) {
-    report("copy to host");
+    if (!non_blocking || !is_pinned(to.storage().data())) report("copy to host");
   } else if (to.numel() && !is_simulated(from)) {
     if (!non_blocking) report("blocking upload");
     else if (!is_pinned(from.storage().data())) report("pageable upload");

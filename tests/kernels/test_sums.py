@@ -29,7 +29,7 @@ def rows_of(spans):
 def test_any_parts_add_up(parts, budget):
     generator, expected = torch.Generator().manual_seed(0), torch.zeros(TOKENS, 2, 3, dtype=torch.float64)
     total = Sum(expected)
-    with mock.patch.object(sums, "_HELD_BYTES", budget):
+    with mock.patch.object(sums, "HELD_BYTES", budget):
         for spans in parts:
             values = torch.randn(len(rows_of(spans)), 2, 3, generator=generator, dtype=torch.float64)
             expected[rows_of(spans)] += values
@@ -45,7 +45,7 @@ def test_any_parts_merge_as_one_softmax(parts, budget, has_sinks, tile):
     numerator = torch.zeros(TOKENS, 2, 3, dtype=torch.float64)
     denominator = torch.zeros(TOKENS, 2, dtype=torch.float64) + (sinks.exp() if has_sinks else 0)
     merged = RunningSoftmax(numerator, 3, sinks)
-    with mock.patch.object(sums, "_HELD_BYTES", budget):
+    with mock.patch.object(sums, "HELD_BYTES", budget):
         for index, spans in enumerate(parts):
             rows = rows_of(spans[:1] if index == tile else spans)
             out, lse = draw(len(rows), 2, 3), 3 * draw(len(rows), 2)

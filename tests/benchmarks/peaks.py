@@ -1,0 +1,102 @@
+"""On the simulated device: `plan`'s peak against the allocator's, and offloaded memory against depth."""
+
+import gc
+
+import lightning as L
+import torch
+
+from lightning_seqpar.kernels import npu
+from lightning_seqpar.loss.head import LossOptions
+from lightning_seqpar.recipes.advice import ladder
+from lightning_seqpar.recipes.meshes import Model
+from lightning_seqpar.recipes.peak import PRECISIONS, Anatomy, Job
+from lightning_seqpar.trainer.memory import Savings
+from tests import fitting, ranks, tiny
+from tests.benchmarks.harness import show
+from tests.benchmarks.longest import LLAMA, batch_of
+from tests.benchmarks.training import quiet
+
+TILE, CHUNK = 128, 128
+
+
+def sizes(family, hidden, inner, heads, kv_heads, layers, vocabulary, **more):
+    names = "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads", "num_hidden_layers"
+    own = dict(zip(names, (hidden, inner, heads, kv_heads, layers), strict=True))
+    return {**LLAMA, "family": family, "head_dim": hidden // heads, "vocab_size": vocabulary, **own, **more}
+
+
+class WithAdamW(fitting.LanguageModel):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), foreach=True)
+
+
+class Peak(L.Callback):
+    """Of a batch that adds to gradients, and its optimizer step. The device's constants are left out."""
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        torch.npu.reset_peak_memory_stats()
+
+    def on_train_batch_end(self, trainer, module, *_):
+        self.bytes = torch.npu.max_memory_allocated()
+
+
+def measured(model, mesh, precision, savings, length):
+    quiet()
+    npu._triangle(ranks.device())
+    gc.collect()
+    peak, before, (context, tensor, ulysses) = Peak(), torch.npu.memory_allocated(), mesh
+    strategy = {"context_parallel_size": context, "tensor_parallel_size": tensor, "ulysses_size": ulysses}
+    strategy |= {"attention": "hybrid", "tile_size": TILE, "verify": False, **vars(savings)}
+    options = {"precision": precision, "accumulate_grad_batches": 2, "records": False, "callbacks": [peak]}
+    batches = [batch_of([each]) for each in (64, 64, 64, length)]
+    fitting.fit(WithAdamW(tiny.model(**model), loss_token_budget=CHUNK), batches, strategy, **options)
+    return peak.bytes - before
+
+
+def measure(model, mesh, *arguments):
+    with ranks.simulated():
+        return max(ranks.run(mesh[0] * mesh[1], measured, model, mesh, *arguments, timeout=900))
+
+
+def planned(model, mesh, precision, savings, length):
+    config = tiny.model(**model).config
+    anatomy = Anatomy.of(config, Model.of(config).heads)
+    return Job(anatomy, PRECISIONS[precision], 1, *mesh, savings, TILE, LossOptions(token_budget=CHUNK)).peak(length)
+
+
+def main():
+    print("\nA device's bytes for each local token under lean with offload, in hidden vectors")
+    growth = {}
+    for layers in (3, 8):
+        job = {**LLAMA, "num_hidden_layers": layers}, (2, 1, 1), "32-true", Savings(False, "lean", True)
+        growth[layers] = (measure(*job, 4096) - measure(*job, 3072)) / 512 / (4 * LLAMA["hidden_size"])
+        print(f"  {layers} layers: {growth[layers]:.2f}")
+    show("8 layers over 3", growth[8] / growth[3], at_most=1.0)
+
+    print("\n`plan`'s peak over the allocator's")
+    nothing, fsdp, fast, lean, offload, optimizer = ladder()
+    mistral, qwen = (
+        sizes("mistral", 192, 512, 6, 2, 3, 2048, sliding_window=None),
+        sizes("qwen3", 96, 576, 12, 4, 6, 512),
+    )
+    tied, multi_head = (
+        sizes("qwen2", 64, 352, 4, 2, 5, 8192, tie_word_embeddings=True),
+        sizes("llama", 96, 256, 4, 4, 3, 512),
+    )
+    errors = []
+    for model, mesh, precision, savings, length in (
+        (mistral, (2, 1, 1), "bf16-mixed", nothing, 1536),
+        (mistral, (3, 1, 1), "32-true", lean, 4608),
+        (mistral, (2, 1, 2), "bf16-true", offload, 3072),
+        (qwen, (2, 1, 1), "32-true", fsdp, 1024),
+        (qwen, (2, 1, 1), "bf16-mixed", fast, 3072),
+        (qwen, (4, 1, 2), "bf16-mixed", optimizer, 4096),
+        (tied, (2, 1, 1), "bf16-true", lean, 4096),
+        (tied, (1, 2, 1), "bf16-mixed", fast, 2048),
+        (multi_head, (4, 1, 1), "bf16-mixed", offload, 6144),
+        (multi_head, (2, 1, 2), "32-true", nothing, 2048),
+    ):
+        job = model, mesh, precision, savings, length
+        errors.append(planned(*job) / measure(*job) - 1)
+        print(f"  {model['family']}, mesh {mesh}, {precision}, {savings.beyond(nothing)}: {1 + errors[-1]:.3f}")
+    show("worst error, %", 100 * max(map(abs, errors)), at_most=10)
