@@ -57,7 +57,10 @@ def advise(
         longest = max(job.longest(room) for _, job in pairs)
         print(f"\nNothing fits {length:,} tokens. The longest row is {longest:,}; more needs more devices.")
         return None
-    option, job = min(fitting, key=lambda pair: _work(pair[1], pair[0], length, node))
+    # The host's memory is not known, so offload comes last.
+    option, job = min(
+        fitting, key=lambda pair: (pair[1].savings.activation_offload, _work(pair[1], pair[0], length, node))
+    )
     on_host = job.on_host(length) * node / GIB
     host = f", and {on_host:,.0f} GiB of each host's memory" if on_host else ""
     print(f"\nThe fastest that fits should be this, with a peak of {job.peak(length) / GIB:,.1f} GiB{host}:\n")

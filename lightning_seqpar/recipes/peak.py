@@ -110,13 +110,7 @@ class Job:
     @cached_property
     def _shard(self) -> float:
         ranks = self.data * self.context if self.savings.fsdp else 1
-        return self.widths.stored * (self.model.block_weights / self.tensor + self._other_weights) / ranks
-
-    @property
-    def _other_weights(self) -> float:
-        # Tensor parallelism splits the head, and leaves the embeddings whole.
-        head = self.model.vocabulary * self.model.hidden
-        return self.model.other_weights - (self.model.other_weights >= 2 * head) * head * (1 - 1 / self.tensor)
+        return self.widths.stored * (self.model.block_weights + self.model.other_weights) / self.tensor / ranks
 
     def _batch(self, tokens: int) -> float:
         """Each rank has the whole row's tokens, labels and positions, and its own rotary tables and indices."""
@@ -167,7 +161,7 @@ class Job:
         saved = self._token_wise + projected + (self.ulysses > 1) * self._queries
         if savings.fsdp:
             # A block is gathered beside the next one's message, and a gradient is reduced beside the one before.
-            lasting, passing = computed * self._other_weights, block * (3 * computed + 2 * stored)
+            lasting, passing = computed * model.other_weights / self.tensor, block * (3 * computed + stored)
         elif computed < stored and not savings.activation_checkpointing:
             lasting, passing = computed * model.block_weights / self.tensor, 0.0
         else:
@@ -198,7 +192,8 @@ class Job:
         # The head's input, the rows of it that have targets, their cast, and their gradient.
         rows = tokens * model.hidden * (2 * stored + is_cast * computed + 4)
         weight = classes * model.hidden * (4 + (is_cast and not self.savings.fsdp) * computed)
-        return rows + weight + self.loss.chunk_for(tokens, classes, _DEVICE) * classes * computed
+        # 16-bit logits are summed in fp32.
+        return rows + weight + self.loss.chunk_for(tokens, classes, _DEVICE) * classes * (computed + (computed < 4) * 4)
 
     def _group(self, tokens: int) -> float:
         """What attention's backward holds for one group of heads."""
@@ -212,4 +207,4 @@ class Job:
         parts = q * (ring + 1) / 2
         sums = min(parts, q * 4 / computed + HELD_BYTES + q) + 4 * k
         exchanged = (self.ulysses > 1) * (3 * q + 2 * k)
-        return 3 * q + sums + exchanged + 2 * k * 3 * min(ring - 1, BUDGET)
+        return 3 * q + sums + exchanged + 2 * k * 2 * min(ring - 1, BUDGET)

@@ -4,10 +4,11 @@ import gc
 
 import lightning as L
 import torch
+import transformers
 
 from lightning_seqpar.kernels import npu
 from lightning_seqpar.loss.head import LossOptions
-from lightning_seqpar.recipes.advice import ladder
+from lightning_seqpar.recipes.advice import GIB, USABLE, ladder
 from lightning_seqpar.recipes.meshes import Model
 from lightning_seqpar.recipes.peak import PRECISIONS, Anatomy, Job
 from lightning_seqpar.trainer.memory import Savings
@@ -64,7 +65,26 @@ def planned(model, mesh, precision, savings, length):
     return Job(anatomy, PRECISIONS[precision], 1, *mesh, savings, TILE, LossOptions(token_budget=CHUNK)).peak(length)
 
 
+def project():
+    """Qwen3-8B's published sizes, on 8 devices of 80 GB."""
+    own = sizes("qwen3", 4096, 12288, 32, 8, 36, 151936)
+    config = transformers.Qwen3Config(**{key: x for key, x in own.items() if key not in ("family", "attention")})
+    anatomy, (*_, offload, optimizer) = Anatomy.of(config, Model.of(config).heads), ladder()
+    print("\nProjection, not a run: Qwen3-8B on 8 x 80 GB, ring attention, FSDP, lean and offload")
+    for precision in ("bf16-mixed", "bf16-true"):
+        for savings in (offload, optimizer):
+            job = Job(anatomy, PRECISIONS[precision], 1, 8, 1, 1, savings)
+            tokens = job.longest(USABLE * 80 * GIB)
+            name = precision + savings.optimizer_offload * ", optimizer offloaded"
+            show(
+                f"{name}, {8 * job.on_host(tokens) / GIB:,.0f} GiB of host memory: million tokens",
+                tokens / 1e6,
+                at_least=5 if savings.optimizer_offload else None,
+            )
+
+
 def main():
+    project()
     print("\nA device's bytes for each local token under lean with offload, in hidden vectors")
     growth = {}
     for layers in (3, 8):
@@ -75,26 +95,23 @@ def main():
 
     print("\n`plan`'s peak over the allocator's")
     nothing, fsdp, fast, lean, offload, optimizer = ladder()
-    mistral, qwen = (
-        sizes("mistral", 192, 512, 6, 2, 3, 2048, sliding_window=None),
-        sizes("qwen3", 96, 576, 12, 4, 6, 512),
-    )
-    tied, multi_head = (
-        sizes("qwen2", 64, 352, 4, 2, 5, 8192, tie_word_embeddings=True),
-        sizes("llama", 96, 256, 4, 4, 3, 512),
-    )
+    # None of these shapes has gone into the count.
+    mistral = sizes("mistral", 160, 640, 10, 2, 2, 3072, sliding_window=None)
+    qwen = sizes("qwen3", 64, 192, 8, 4, 7, 2048, head_dim=16)
+    tied = sizes("qwen2", 96, 512, 6, 2, 4, 6144, tie_word_embeddings=True)
+    multi_head = sizes("llama", 128, 344, 4, 4, 3, 256)
     errors = []
     for model, mesh, precision, savings, length in (
-        (mistral, (2, 1, 1), "bf16-mixed", nothing, 1536),
-        (mistral, (3, 1, 1), "32-true", lean, 4608),
-        (mistral, (2, 1, 2), "bf16-true", offload, 3072),
-        (qwen, (2, 1, 1), "32-true", fsdp, 1024),
-        (qwen, (2, 1, 1), "bf16-mixed", fast, 3072),
-        (qwen, (4, 1, 2), "bf16-mixed", optimizer, 4096),
-        (tied, (2, 1, 1), "bf16-true", lean, 4096),
-        (tied, (1, 2, 1), "bf16-mixed", fast, 2048),
-        (multi_head, (4, 1, 1), "bf16-mixed", offload, 6144),
-        (multi_head, (2, 1, 2), "32-true", nothing, 2048),
+        (mistral, (2, 1, 1), "bf16-true", nothing, 1280),
+        (mistral, (3, 1, 1), "bf16-mixed", lean, 3840),
+        (mistral, (2, 1, 2), "32-true", offload, 2560),
+        (qwen, (2, 1, 1), "bf16-mixed", fsdp, 1024),
+        (qwen, (2, 1, 1), "32-true", fast, 2560),
+        (qwen, (4, 1, 2), "bf16-true", optimizer, 3584),
+        (tied, (2, 1, 1), "bf16-mixed", optimizer, 3584),
+        (tied, (2, 2, 1), "bf16-mixed", lean, 2048),
+        (multi_head, (4, 1, 1), "bf16-true", fast, 5120),
+        (multi_head, (2, 1, 2), "bf16-mixed", nothing, 1536),
     ):
         job = model, mesh, precision, savings, length
         errors.append(planned(*job) / measure(*job) - 1)

@@ -12,7 +12,7 @@ import transformers
 import yaml
 from lightning.pytorch.cli import LightningCLI
 
-from lightning_seqpar import hybrid_attention, plan_layout
+from lightning_seqpar import SequenceParallelStrategy, hybrid_attention, plan_layout
 from lightning_seqpar.distributed.transfer import traffic
 from lightning_seqpar.recipes import meshes as plan
 from lightning_seqpar.recipes.causal_lm import CausalLM
@@ -204,6 +204,18 @@ def test_plan_lists_meshes_prints_usable_yaml_and_draws(folder, tmp_path, capsys
         "layout": "balanced",
     }
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_plan_recommends_more_savings_for_less_memory(tmp_path, capsys):
+    transformers.LlamaConfig(num_key_value_heads=8, num_hidden_layers=16).save_pretrained(tmp_path)
+    chosen = []
+    for memory in ("4000", "80GB", "40", "24", "0.5"):
+        main(["plan", str(tmp_path), "--devices=8", "--length=500000", f"--memory={memory}"])
+        _, _, advice = capsys.readouterr().out.partition("trainer:")
+        options = yaml.safe_load(f"trainer:{advice}")["trainer"]["strategy"]["init_args"] if advice else {}
+        settings = SequenceParallelStrategy(**options).settings
+        chosen.append((settings.activation_checkpointing, settings.activation_offload) if advice else None)
+    assert chosen == [(False, False), ("fast", False), ("lean", False), ("lean", True), None]
 
 
 def bytes_counted(rows, ulysses_size, windows):

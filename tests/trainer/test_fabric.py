@@ -58,6 +58,7 @@ def loop(name, options, path, together):
     ("name", "world", "options", "together"),
     [
         ("litgpt mistral", 2, {}, False),
+        ("litgpt mistral", 2, {"activation_checkpointing": "lean", "tile_size": 16, "fsdp": True}, True),
         ("litgpt lora", 3, {"fsdp": True}, False),
         ("litgpt gemma2", 4, {"context_parallel_size": 2, "fsdp": True}, True),
         ("left_padded_opt", 4, {"context_parallel_size": 2}, True),
