@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
@@ -23,10 +23,9 @@ benchmark: $(VENV)/installed
 	DS_BUILD_OPS=0 $(BIN)/pip install -q -c constraints.txt -e ".[benchmark]"
 	$(BIN)/python -m tests.benchmarks $(ONLY)
 
-$(VENV)/installed: pyproject.toml constraints.txt
+$(VENV)/installed: pyproject.toml constraints.txt .python-version
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0
 	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
-# Only their models are tested. litgpt's pins clash with ours, and timm would bring a torchvision built for CUDA.
+# Only their models are tested. litgpt's pins clash with ours, and timm would bring torchvision.
 	$(BIN)/pip install -q -c constraints.txt --no-deps litgpt timm
 	touch $@

@@ -50,7 +50,7 @@ def head_groups(heads: int, kv_heads: int, ulysses_size: int, wanted: int, *, ha
     return [HeadGroup(queries[at], keys[at], around[at] != keys[at], around[at + 2] != keys[at]) for at in range(count)]
 
 
-class _Call(NamedTuple):
+class _Groups(NamedTuple):
     exchange: Exchange
     groups: list[HeadGroup]
     per_kv_head: int
@@ -93,7 +93,7 @@ class _Call(NamedTuple):
         return self.exchange.size == len(self.groups) == 1
 
 
-def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, exchanged: list | None) -> Memo:
+def _forward(call: _Groups, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, exchanged: list | None) -> Memo:
     """``exchanged`` gains each group's k, v, q and output, as they are after the all-to-all."""
     exchange, scoring, rings, lses = call.exchange, call.exchange.outer.scoring, [], []
     out = q if call.is_one_piece else q.new_empty(*q.shape[:2], v.shape[2])
@@ -119,7 +119,7 @@ def _forward(call: _Call, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None,
 
 
 def _backward(
-    call: _Call,
+    call: _Groups,
     rings: list[Ring],
     lses: Sequence[Tensor],
     operands: Iterator[list[Tensor]],
@@ -155,7 +155,7 @@ def _plain_torch(device: torch.device) -> Iterator[None]:
 
 class _ByGroups(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: _Call, memo: Memo | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
+    def forward(ctx: Any, call: _Groups, memo: Memo | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
         # Saving what has arrived spares backward an all-to-all.
         exchanged: list[Tensor] | None = [] if memo is None and call.exchange.size > 1 else None
         with _plain_torch(q.device):
@@ -211,5 +211,5 @@ def attend_by_groups(
     """Attention on ``[slots, heads, size]`` tensors. ``ring`` spans all ranks."""
     wanted = wanted or -(-q.nbytes // GROUP_BYTES)
     groups = head_groups(q.shape[1], k.shape[1], ulysses_size, wanted, has_ring=ring.layout.size > ulysses_size)
-    call = _Call(Exchange(ring, ulysses_size), groups, q.shape[1] // k.shape[1])
+    call = _Groups(Exchange(ring, ulysses_size), groups, q.shape[1] // k.shape[1])
     return _ByGroups.apply(call, memo, *map(_dense_heads, (q, k, v)), sinks)

@@ -167,7 +167,7 @@ def _build_mesh(
 
     rings = device_mesh.mesh.transpose(1, 2).flatten(0, 1).tolist()
     copies = device_mesh.mesh.flatten(0, 1).T.tolist()
-    groups = {
+    groups: dict[str, Any] = {
         "data": device_mesh.get_group("data"),
         "context": dist.new_subgroups_by_enumeration(rings, timeout, group_desc="seqpar_attention")[0],
         "tensor": device_mesh.get_group("tensor"),

@@ -50,9 +50,9 @@ def _fill_and_reduce(unit: Any, is_used: dict[Tensor, bool], filled: set[Tensor]
             {each.sharded_param for each in members} - {each.sharded_param for each in missed}, True
         )
         for each in missed:
-            each.unsharded_param.grad = torch.zeros_like(each.unsharded_param)
+            each.unsharded_param.grad = torch.zeros_like(each.unsharded_param, dtype=each.unsharded_param.grad_dtype)
             filled.add(each.sharded_param)
         # FSDP reads its dtypes once, from the parameters that are trainable at the first forward.
-        if unit._orig_dtype is None:
+        if unit._reduce_dtype is None:
             unit._init_mp_dtypes()
     reduce(*args)

@@ -2,19 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
-from typing import TypeVar
 
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from lightning_seqpar.step.wrappers import plain_name, unwrapped
 
-T = TypeVar("T")
-
 CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-def match_modules(root: nn.Module, plan: Mapping[str, T], source: str) -> Iterator[tuple[str, nn.Module, T]]:
+def match_modules[T](root: nn.Module, plan: Mapping[str, T], source: str) -> Iterator[tuple[str, nn.Module, T]]:
     """The modules that each pattern names. ``*`` stands for any text, dots too."""
     modules = [(plain_name(name), module) for name, module in root.named_modules()]
     for pattern, entry in plan.items():

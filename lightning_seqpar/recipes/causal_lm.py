@@ -3,12 +3,11 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import lightning.pytorch as pl
 import torch
 from torch import Tensor
-from typing_extensions import override
 
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
 from lightning_seqpar.trainer.mixins import SequenceParallelMixin

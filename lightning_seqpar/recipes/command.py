@@ -2,10 +2,9 @@
 
 import importlib.util
 import sys
-from typing import Any
+from typing import Any, override
 
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-from typing_extensions import override
 
 from lightning_seqpar.recipes.causal_lm import CausalLM
 from lightning_seqpar.recipes.data import TextDataModule

@@ -3,13 +3,12 @@
 import codecs
 from functools import cached_property
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, get_args, override
 
 import numpy as np
 from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
-from typing_extensions import override
 
 from lightning_seqpar.recipes.corpus import Corpus, default_cache_dir, load_corpus
 from lightning_seqpar.recipes.loader import PredictionLoader, RowLoader, TrainingLoader

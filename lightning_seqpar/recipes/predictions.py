@@ -2,10 +2,9 @@
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
-from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import gather_objects, group_rank
 from lightning_seqpar.trainer.strategy import mesh_of

@@ -1,7 +1,7 @@
 """Ascend NPUs as a Lightning accelerator, registered as ``"npu"``."""
 
 import os
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import torch
@@ -9,7 +9,6 @@ from lightning.pytorch.accelerators import Accelerator, AcceleratorRegistry
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import Strategy
 from lightning.pytorch.utilities.exceptions import MisconfigurationException
-from typing_extensions import override
 
 from lightning_seqpar.kernels.npu import require_torch_npu
 from lightning_seqpar.trainer import private

@@ -42,8 +42,8 @@ class Savings:
 
 
 def advise_on_memory(error: BaseException, strategy: Any) -> None:
-    """Add the next setting to the message of a device's out-of-memory error."""
-    if not isinstance(error, torch.OutOfMemoryError) or "lightning-seqpar plan" in str(error):
+    """Add a note with the next setting to a device's out-of-memory error."""
+    if not isinstance(error, torch.OutOfMemoryError):
         return
     settings, ranks = strategy.settings, strategy.mesh.data_size * strategy.mesh.context_size
     # One rank has nothing to shard, and a module's own `fully_shard` has its own offload.
@@ -56,7 +56,9 @@ def advise_on_memory(error: BaseException, strategy: Any) -> None:
         options = {"fsdp": True} if then.optimizer_offload and not strategy.fsdp else {}
         advice = ", ".join(f"{name}={value!r}" for name, value in (options | then.beyond(now)).items())
         advice = f"`{advice}` in the strategy"
-    error.args = (f"{error}\n\nTry {advice}. `lightning-seqpar plan --memory` estimates what fits.",)
+    note = f"Try {advice}. `lightning-seqpar plan --memory` estimates what fits."
+    if note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
 
 
 def host_memory() -> float:

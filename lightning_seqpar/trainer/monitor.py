@@ -1,12 +1,11 @@
 """Logging what a run spends its time on."""
 
 import time
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 import torch
 import torch.distributed as dist
-from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import raw_all_gather
 from lightning_seqpar.distributed.transfer import Traffic, traffic

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import Any
+from typing import Any, override
 
 import lightning.fabric.strategies as fabric_strategies
 import lightning.pytorch as pl
@@ -17,7 +17,6 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher, _SubprocessScriptLauncher
 from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 from lightning.pytorch.utilities.data import _update_dataloader
-from typing_extensions import override
 
 from lightning_seqpar.step.swaps import Swaps
 

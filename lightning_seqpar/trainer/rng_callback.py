@@ -1,10 +1,9 @@
 """Keeping the ambient random streams equal within a group, and different between data ranks."""
 
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
 from lightning.pytorch.trainer.states import TrainerFn
-from typing_extensions import override
 
 from lightning_seqpar.rng.ambient import ambient_state, seed_ambient, set_ambient_state, share_ambient_state
 from lightning_seqpar.rng.seeds import CPU, derive_seed, get_state

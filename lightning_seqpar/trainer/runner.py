@@ -1,10 +1,9 @@
 """The callback through which the mixins take part in a run, under any strategy."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, override
 
 import lightning.pytorch as pl
-from typing_extensions import override
 
 from lightning_seqpar.step.scope import forget_scope
 from lightning_seqpar.trainer.accelerator import refuse_cpu_on_npu_host

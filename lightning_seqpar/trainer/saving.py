@@ -1,13 +1,12 @@
 """The strategy's side of saving and loading checkpoints."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, override
 
 import torch.distributed as dist
 from fsspec.utils import get_protocol
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch.optim import Optimizer
-from typing_extensions import override
 
 from lightning_seqpar.trainer import checkpoints
 from lightning_seqpar.trainer.failures import FailingStrategy

@@ -3,7 +3,7 @@
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, override
 
 import lightning.pytorch as pl
 import torch
@@ -14,7 +14,6 @@ from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities.exceptions import SIGTERMException
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
-from typing_extensions import override
 
 from lightning_seqpar.distributed.collectives import broadcast_object, gather_objects
 from lightning_seqpar.distributed.mesh import Mesh, build_mesh

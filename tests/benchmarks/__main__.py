@@ -24,6 +24,7 @@ BENCHMARKS = {
     "wide": "wide.main",
     "traffic": "traffic.main",
     "gpu": "gpu.main",
+    "gpu-training": "gpu_training.main",
 }
 # Loopback is so fast beside a CPU that it hides all communication.
 SLOW_LINK = "ip link set lo up && tc qdisc add dev lo root tbf rate 400mbit burst 256kb latency 200ms"

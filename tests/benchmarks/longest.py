@@ -44,7 +44,7 @@ class Recipe(WithDeepSpeed):
 
     def scaled_loss(self, hidden, targets, scale):
         def on_tile(head, x, y):
-            return F.cross_entropy(head(x), y, reduction="sum") * scale
+            return F.cross_entropy(head(x).float(), y, reduction="sum") * scale
 
         head, tiles = self.model.lm_head, -(-hidden.shape[1] // self.tile)
         return self.tiled_loss(on_tile, head, hidden, targets, None, tiles, list(head.parameters()), "sum")
@@ -54,19 +54,19 @@ class Recipe(WithDeepSpeed):
         return super().training_step(batch, batch_idx)
 
 
-def contender(name, sizes):
+def contender(name, sizes, loss_token_budget=512):
     """A module and its strategy."""
     model = tiny.model(**sizes)
     kind, *options = name.split(", ")
     tile = next((int(each.split()[-1]) for each in options if each.startswith("tiles of")), "auto")
     if kind == "DeepSpeed":
         return Recipe(model, tile, "reentrant" in options), "ddp"
-    strategy = {"attention": "ulysses" if "Ulysses" in options else "ring"}
+    strategy = {"attention": "ulysses" if "Ulysses" in options else "ring", "activation_offload": "offload" in options}
     if kind == "the model's own":
         fitting.enable_checkpointing(model)
     else:
         strategy |= {"activation_checkpointing": kind, "tile_size": WHOLE if "no tiles" in options else tile}
-    return fitting.LanguageModel(model, loss_token_budget=512), strategy
+    return fitting.LanguageModel(model, loss_token_budget=loss_token_budget), strategy
 
 
 def batch_of(documents):

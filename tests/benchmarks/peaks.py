@@ -59,16 +59,20 @@ def measure(model, mesh, *arguments):
         return max(ranks.run(mesh[0] * mesh[1], measured, model, mesh, *arguments, timeout=900))
 
 
-def planned(model, mesh, precision, savings, length):
-    config = tiny.model(**model).config
+def config_of(model):
+    options = {key: x for key, x in model.items() if key not in ("family", "attention")}
+    return transformers.AutoConfig.for_model(model["family"], **options)
+
+
+def planned(model, mesh, precision, savings, length, **options):
+    config = config_of(model)
     anatomy = Anatomy.of(config, Model.of(config).heads)
-    return Job(anatomy, PRECISIONS[precision], 1, *mesh, savings, TILE, LossOptions(token_budget=CHUNK)).peak(length)
+    return Job(anatomy, PRECISIONS[precision], 1, *mesh, savings, **options).peak(length)
 
 
 def project():
     """Qwen3-8B's published sizes, on 8 devices of 80 GB."""
-    own = sizes("qwen3", 4096, 12288, 32, 8, 36, 151936)
-    config = transformers.Qwen3Config(**{key: x for key, x in own.items() if key not in ("family", "attention")})
+    config = config_of(sizes("qwen3", 4096, 12288, 32, 8, 36, 151936))
     anatomy, (*_, offload, optimizer) = Anatomy.of(config, Model.of(config).heads), ladder()
     print("\nProjection, not a run: Qwen3-8B on 8 x 80 GB, ring attention, FSDP, lean and offload")
     for precision in ("bf16-mixed", "bf16-true"):
@@ -114,6 +118,6 @@ def main():
         (multi_head, (2, 1, 2), "bf16-mixed", nothing, 1536),
     ):
         job = model, mesh, precision, savings, length
-        errors.append(planned(*job) / measure(*job) - 1)
+        errors.append(planned(*job, tile_size=TILE, loss=LossOptions(token_budget=CHUNK)) / measure(*job) - 1)
         print(f"  {model['family']}, mesh {mesh}, {precision}, {savings.beyond(nothing)}: {1 + errors[-1]:.3f}")
     show("worst error, %", 100 * max(map(abs, errors)), at_most=10)

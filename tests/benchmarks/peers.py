@@ -12,7 +12,7 @@ def widened(operator):
     """Peers get the same head start as we do on a CPU without bf16: they compute in fp32, and still send bf16."""
 
     def widen(x):
-        return x.to(fast_cpu_dtype(x.dtype)) if isinstance(x, torch.Tensor) else x
+        return x.to(fast_cpu_dtype(x.dtype)) if isinstance(x, torch.Tensor) and x.is_cpu else x
 
     return lambda *args, **kwargs: operator(*map(widen, args), **{name: widen(x) for name, x in kwargs.items()})
 
@@ -28,6 +28,9 @@ def per_document(q, k, v, documents):
 def deepspeed_ulysses(documents):
     """Takes contiguous shards."""
     from deepspeed.sequence import layer
+
+    if dist.get_world_size() == 1:
+        return lambda *qkv: per_document(*(x.transpose(1, 2) for x in qkv), documents).transpose(1, 2)
 
     # `deepspeed.comm` passes these calls on to torch, after compiling a shared-memory op that attention does not use.
     layer.dist = dist

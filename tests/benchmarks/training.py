@@ -79,11 +79,10 @@ class WithDeepSpeed(L.LightningModule):
         starts = (batch["position_ids"][0] == 0).nonzero()[:, 0]
         self.attend = peers.deepspeed_ulysses(starts.diff(append=torch.tensor([batch["input_ids"].shape[1]])).tolist())
         targets = F.pad(batch["labels"].masked_fill(batch["position_ids"] == 0, -100)[:, 1:], (0, 1), value=-100)
-        ids, positions, own = (
-            x.chunk(2, 1)[self.global_rank] for x in (batch["input_ids"], batch["position_ids"], targets)
-        )
+        size, whole = self.trainer.world_size, (batch["input_ids"], batch["position_ids"], targets)
+        ids, positions, own = (x.chunk(size, 1)[self.global_rank] for x in whole)
         hidden = self.model.model(ids, position_ids=positions, use_cache=False).last_hidden_state
-        return self.scaled_loss(hidden, own, 2 / (targets >= 0).sum())
+        return self.scaled_loss(hidden, own, size / (targets >= 0).sum())
 
     def scaled_loss(self, hidden, targets, scale):
         return F.cross_entropy(self.model.lm_head(hidden[0]), targets[0], reduction="sum") * scale

@@ -41,7 +41,7 @@ def trainer(**options):
             private.ChoosingConnector,
         )
         for name, value in vars(kind).items()
-        if name.startswith("_") and inspect.isfunction(value)
+        if name.startswith("_") and inspect.isfunction(value) and name != "__annotate_func__"
     ],
 )
 def test_each_overridden_hook_exists_with_these_arguments(ours, name):

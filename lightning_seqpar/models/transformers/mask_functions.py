@@ -58,8 +58,8 @@ def _keys(function: Callable, documents: Documents) -> _Keys:
             *(np.broadcast_arrays(*_keys(part, documents), documents.real)[:2] for part in captured["mask_functions"]),
             strict=True,
         )
-        inner, outer = (np.max, np.min) if name == "and_masks" else (np.min, np.max)
-        return inner(firsts, axis=0), outer(lasts, axis=0)
+        inner, outer = (np.maximum, np.minimum) if name == "and_masks" else (np.minimum, np.maximum)
+        return inner.reduce(firsts), outer.reduce(lasts)
     if name == "remap_positions_for_packed_sequence":
         return _keys(captured["mask_function"], documents)
     if name == "causal_mask_function":
