@@ -66,8 +66,9 @@ class _Attended:
     """What is known of one of the block's calls of attention."""
 
     memo: Memo
-    # The ambient generators after it.
-    streams: dict[str, Any] = field(default_factory=dict)
+    # The ambient generators before and after it, as forward had them.
+    streams_before: dict[str, Any] = field(default_factory=dict)
+    streams_after: dict[str, Any] = field(default_factory=dict)
     # In forward, the tiles of its result with their graph. Afterwards the result, if that is kept.
     tiles: Callable[[int], Tensor] | None = None
     result: Kept | None = None
@@ -194,8 +195,11 @@ class CheckpointedCall:
             request = JoinedRequest(self.scope.step, self.tiling, self._roles[number])
             for tile in range(self.tiling.count):
                 request.add(tile, *_checkpointed(self._run_tile, tile, number))
+            attended = self.attended[number]
+            attended.streams_before = attended.streams_before or ambient_state(self.device)
+            set_ambient_state(attended.streams_before, self.device)
             result = self._attend(number, *request.result())
-            self.attended[number].streams = ambient_state(self.device)
+            attended.streams_after = attended.streams_after or ambient_state(self.device)
             return result
 
     def _tile_of_result(self, number: int, tile: int) -> Tensor:
@@ -218,7 +222,7 @@ class CheckpointedCall:
                 if number == stop:
                     reached.append(request)
                     raise _AtAttention
-                set_ambient_state(self.attended[number].streams, self.device)
+                set_ambient_state(self.attended[number].streams_after, self.device)
                 return results[number]
 
             tiles = self.tiles or {path: self._split(path, kept.get()) for path, kept in self.kept.items()}

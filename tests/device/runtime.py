@@ -20,6 +20,8 @@ _aten = torch.library.Library("aten", "IMPL")
 class _Queue:
     """A stream or an event. Work is done when it is issued, so there is nothing to wait for."""
 
+    stream_id = device_index = device_type = 0
+
     def __init__(self, *args, **kwargs):
         pass
 

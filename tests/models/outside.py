@@ -230,13 +230,17 @@ def wav2vec2():
         apply_spec_augment=False,
         num_conv_pos_embeddings=8,
         ctc_loss_reduction="mean",
-        # CTC adds log-probabilities in fp32. With 97 classes, the reference's own rounding would reach the tolerance.
-        vocab_size=4,
         initializer_range=0.1,
     )
     mask = (torch.arange(148) < torch.tensor([[148], [90]])).long()
-    batch = {"input_values": torch.randn(2, 148), "attention_mask": mask, "labels": 1 + ids(length=6) % 3}
-    return Case(model, batch, stock_loss, "wav2vec2.encoder.layers.1.attention.q_proj")
+    batch = {"input_values": torch.randn(2, 148), "attention_mask": mask, "labels": ids(length=6)}
+
+    def step(model, batch, ctc_loss=F.ctc_loss):
+        # In fp32, CTC's long sums of log-probabilities alone put the reference 1e-5 from the exact gradient.
+        with mock.patch.object(F, "ctc_loss", lambda x, *args, **kwargs: ctc_loss(x.double(), *args, **kwargs)):
+            return stock_loss(model, batch).float()
+
+    return Case(model, batch, step, "wav2vec2.encoder.layers.1.attention.q_proj")
 
 
 def seq2seq_sizes():
