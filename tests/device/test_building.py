@@ -119,7 +119,7 @@ def fit_then_train_in_fp32():
 
 
 def test_a_module_sharded_for_mixed_precision_refuses_another():
-    assert all("another mixed precision" in message for message in ranks.errors(2, fit_then_train_in_fp32))
+    assert all("another mesh, mixed precision" in message for message in ranks.errors(2, fit_then_train_in_fp32))
 
 
 class OwnPolicy(fitting.LanguageModel):
