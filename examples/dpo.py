@@ -17,18 +17,16 @@ class DPO(SequenceParallelMixin, L.LightningModule):
         super().__init__()
         self.model = small.causal_lm()
         self.reference = copy.deepcopy(self.model).requires_grad_(False).eval()
-        # transformers 5.17 knows only the older name.
-        getattr(self.model, "activation_checkpointing_enable", self.model.gradient_checkpointing_enable)()
 
-    def log_ratio(self, batch):
-        """[rows]: how much likelier the policy finds each answer than the reference does."""
-        with torch.no_grad():
-            reference = self.token_log_probs(self.reference, batch)
-        return self.sequence_sum(self.token_log_probs(self.model, batch) - reference, layout=batch.layout)
+    def log_likelihoods(self, model, batch):
+        """[rows] for the chosen answers, and for the rejected. Run together, they compute their prompt once."""
+        return [x.sum(1) for x in self.token_log_probs(model, batch["chosen"], batch["rejected"])]
 
     def training_step(self, batch, batch_idx):
-        margin = self.log_ratio(batch["chosen"]) - self.log_ratio(batch["rejected"])
-        return -F.logsigmoid(self.beta * margin).mean()
+        with torch.no_grad():
+            chosen_before, rejected_before = self.log_likelihoods(self.reference, batch)
+        chosen, rejected = self.log_likelihoods(self.model, batch)
+        return -F.logsigmoid(self.beta * (chosen - chosen_before - rejected + rejected_before)).mean()
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.model.parameters(), lr=0.05)

@@ -1,11 +1,11 @@
-"""Group-relative policy optimisation: generate on whole sequences, then shard by hand: python -m examples.grpo"""
+"""Group-relative policy optimisation: the answers to a prompt share its computation: python -m examples.grpo"""
 
 import lightning as L
 import torch
 import torch.nn.functional as F
 
 from examples import small
-from lightning_seqpar import Field, SequenceParallelMixin
+from lightning_seqpar import SequenceParallelMixin
 
 
 def roll_out(model, prompt, group_size=4, new_tokens=12):
@@ -14,12 +14,12 @@ def roll_out(model, prompt, group_size=4, new_tokens=12):
     ids = model.generate(ids, do_sample=True, max_new_tokens=new_tokens, min_new_tokens=new_tokens)
     rewards = (ids[:, len(prompt) :] % 2 == 0).float().mean(1)
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
-    is_answer = F.pad(torch.ones_like(ids[:, len(prompt) :]), (len(prompt), 0))
-    return {"input_ids": ids, "is_answer": is_answer, "advantages": advantages}
+    # The last token of the prompt predicts the first of the answer.
+    predicts_answer = F.pad(torch.ones_like(ids[:, len(prompt) :]), (len(prompt) - 1, 1))
+    return {"input_ids": ids, "predicts_answer": predicts_answer, "advantages": advantages}
 
 
 class GRPO(SequenceParallelMixin, L.LightningModule):
-    batch_spec = "manual"
     loss_reduction = "sample"
 
     def __init__(self):
@@ -30,11 +30,9 @@ class GRPO(SequenceParallelMixin, L.LightningModule):
         # The ranks of a group share their random stream, so they all sample the same answers.
         with self.unsharded():
             rollout = roll_out(self.model, prompt)
-        # The mask moves with the targets. The advantages are one for each row, so they stay whole.
-        batch = self.shard_batch(rollout, {"is_answer": Field(shift=True)})
-        log_probs = self.token_log_probs(self.model, batch)
+        log_probs = self.token_log_probs(self.model, rollout)
         ratio = (log_probs - log_probs.detach()).exp()
-        return self.token_mean(-ratio * batch["advantages"][:, None], batch["is_answer"])
+        return self.token_mean(-ratio * rollout["advantages"][:, None], rollout["predicts_answer"])
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.05)

@@ -1,6 +1,6 @@
 """Shrink every causal LM in transformers, and compare it on 2 ranks with itself in one process.
 
-python -m tests.every_causal_lm [MODEL_TYPE ...]
+python -m tests.every_causal_lm [--lean] [MODEL_TYPE ...]
 """
 
 import sys
@@ -93,22 +93,28 @@ def build(family):
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype="float32").train()
 
 
-def batch():
+def batches():
+    """Padded rows with a prefix in common, and plain ones."""
     ids = torch.randint(10, VOCABULARY, (2, 37), generator=torch.Generator().manual_seed(0))
-    return {"input_ids": ids, "labels": ids.masked_fill(ids < 30, -100)}
+    mask = torch.arange(37) < torch.tensor([[37], [30]])
+    shared = torch.where(torch.arange(37) < 19, ids[0], ids) * mask
+    return [
+        {"input_ids": shared, "attention_mask": mask.long(), "labels": shared.masked_fill(shared < 30, -100)},
+        {"input_ids": ids, "labels": ids.masked_fill(ids < 30, -100)},
+    ]
 
 
-def compare(family):
+def compare(family, strategy, batch):
     """On each rank. An error is returned, so that the ranks can go on with the next model."""
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity_error()
     try:
-        expected = tiny.train(build(family), [batch()], lambda model, batch: model(**batch, use_cache=False).loss)
+        expected = tiny.train(build(family), [batch], lambda model, batch: model(**batch, use_cache=False).loss)
         assert expected["losses"][0].isfinite() and expected["norms"][0].isfinite(), "its own loss is not finite"
     except Exception as error:
         return "does not build", f"{type(error).__name__}: {error}"
     try:
-        result = fitting.fit(fitting.LanguageModel(build(family)), [batch()], "seqpar_ring")
+        result = fitting.fit(fitting.LanguageModel(build(family)), [batch], strategy)
     except Exception as error:
         is_named = type(error).__name__ in ("NotImplementedError", "ShardingMismatchError")
         return "refused" if is_named else "crashed", f"{type(error).__name__}: {error}"
@@ -116,19 +122,20 @@ def compare(family):
         tiny.assert_close(result["losses"], expected["losses"])
         # Some parameters' gradients are rounding noise, so each is measured against all of them together.
         ours, theirs = (each["gradients"][0] for each in (result, expected))
-        tiny.assert_close(
-            *(torch.cat([each[name].flatten() for name in sorted(ours | theirs)]) for each in (ours, theirs))
-        )
+        names = sorted(ours | theirs)
+        tiny.assert_close(*(torch.cat([each[name].flatten() for name in names]) for each in (ours, theirs)))
     except (AssertionError, KeyError) as error:
         return "wrong", str(error)
     return "equal", ""
 
 
 def main():
-    counts = Counter()
-    for family in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    counts, strategy = Counter(), {"attention": "ring"}
+    strategy |= {"activation_checkpointing": "lean", "tile_size": 16} if "--lean" in sys.argv else {}
+    for family in [name for name in sys.argv[1:] if name != "--lean"] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         try:
-            verdict, reason = max(ranks.run(2, compare, family, timeout=90), key=lambda result: result[0] != "equal")
+            results = [x for batch in batches() for x in ranks.run(2, compare, family, strategy, batch, timeout=90)]
+            verdict, reason = max(results, key=lambda result: result[0] != "equal")
         except (TimeoutError, EOFError, ranks.RankError) as error:
             verdict, reason = "crashed", repr(error)
         counts[verdict] += 1

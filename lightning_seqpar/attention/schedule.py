@@ -1,6 +1,7 @@
 """From a layout and a mask to what each rank sends and computes."""
 
 import sys
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ _MIN_ROUNDS, _MIN_PART = 3, 512
 
 
 class Run(NamedTuple):
-    """Consecutive tokens of one document, and where they lie in a shard or a message."""
+    """Consecutive tokens of one piece, and where they lie in a shard or a message."""
 
     piece: int
     place: int
@@ -34,12 +35,29 @@ class Run(NamedTuple):
 
 
 class _Queries(NamedTuple):
-    """A run that sees the places from ``low`` to before ``high``, as far as ``reach`` allows."""
+    """A run that sees the places from ``low`` to before ``high``, as far as ``reach`` allows.
+
+    Places count as in the keys' piece. A descendant's run has the place that it would have if it followed in one row.
+    """
 
     run: Run
     low: int
     high: int
     reach: Reach
+
+
+# What each rank sends that has something to send.
+_Messages = dict[int, list[Run]]
+
+
+class _Exchange(NamedTuple):
+    """One round of the whole group. A rank that neither sends nor receives in it leaves it out."""
+
+    # How far round the ring the messages go.
+    offset: int
+    sent: _Messages
+    # The first exchange that is not yet posted when this one is computed.
+    posted: int
 
 
 @dataclass
@@ -51,7 +69,7 @@ class Round(Memoized):
     source: int
     received: list[Run]
     blocks: Blocks
-    # How many rounds are posted before this one is computed. The same on every rank.
+    # How many of this rank's rounds are posted before this one is computed. All ranks post in one common order.
     posted: int
 
     @cached_property
@@ -78,7 +96,7 @@ class Schedule:
     @cached_property
     def local_halves(self) -> tuple[Blocks, Blocks]:
         """Backward runs one half while K/V arrive, and the other while their gradients return."""
-        if not any(step.sent or step.received for step in self.rounds):
+        if not self.rounds:
             return self.local, Blocks([])
         first: list[Block | None] = []
         second: list[Block | None] = []
@@ -102,76 +120,100 @@ def schedule(layout: Layout, mask: Mask, rank: int) -> Schedule:
 def _build(layout: Layout, mask: Mask, rank: int) -> Schedule:
     spans, pieces = layout.spans_of(rank), layout.pieces
     table = np.stack([spans.piece, spans.place, spans.length, spans.slot], axis=1)
-    own = _by_piece(map(Run._make, table[pieces.document[spans.piece] >= 0].tolist()))
-    local = Blocks(block for runs in own.values() for block in _local_blocks(runs, mask, pieces))
+    own = list(map(Run._make, table[pieces.document[spans.piece] >= 0].tolist()))
+    local = Blocks(
+        block
+        for piece, keys in _by_piece(own).items()
+        for block in _local_blocks(own[_readers(own, piece, pieces)], keys, mask, pieces)
+    )
 
     size, rounds = layout.size, []
     exchanges = layout.derived(("exchanges", mask), lambda: _exchanges(layout, mask))
-    budget = BUDGET * layout.local_rows * layout.local_length
-    for (offset, messages), posted in zip(exchanges, _posted(exchanges, size, budget), strict=True):
+    involved = [at for at, each in enumerate(exchanges) if each.sent.keys() & {rank, (rank - each.offset) % size}]
+    for offset, messages, posted in (exchanges[at] for at in involved):
         source = (rank - offset) % size
         received, slot = [], 0
-        for run in messages[source]:
+        for run in messages.get(source, ()):
             received.append(run._replace(slot=slot))
             slot += run.length
-        by_piece = _by_piece(received).items()
-        blocks = (block for piece, keys in by_piece for block in _blocks(_queries(own[piece], mask, pieces), keys))
-        rounds.append(Round((rank + offset) % size, messages[rank], source, received, Blocks(blocks), posted))
+        blocks = Blocks(
+            block
+            for piece, keys in _by_piece(received).items()
+            for block in _blocks(_queries(own[_readers(own, piece, pieces)], piece, mask, pieces), keys)
+        )
+        sent = messages.get(rank, [])
+        rounds.append(Round((rank + offset) % size, sent, source, received, blocks, bisect_left(involved, posted)))
     return Schedule(local, rounds)
 
 
-def _exchanges(layout: Layout, mask: Mask) -> list[tuple[int, list[list[Run]]]]:
-    """For each round, how far round the ring its messages go, and what each rank sends."""
+def _readers(runs: list[Run], piece: int, pieces: Pieces) -> slice:
+    """Among ascending runs, those of a piece and of its descendants."""
+    return slice(*(bisect_left(runs, (at,)) for at in (piece, piece + 1 + int(pieces.descendants[piece]))))
+
+
+def _exchanges(layout: Layout, mask: Mask) -> list[_Exchange]:
     spans, pieces, size = layout.spans, layout.pieces, layout.size
-    is_cut = (spans.length < pieces.length[spans.piece]) & (pieces.document[spans.piece] >= 0)
+    trees = pieces.roots[spans.piece]
+    some_rank = np.zeros(len(pieces.place), dtype=np.int64)
+    some_rank[trees] = spans.rank
+    is_cut = np.isin(trees, trees[some_rank[trees] != spans.rank]) & (pieces.document[spans.piece] >= 0)
     table = np.stack([spans.rank, spans.piece, spans.place, spans.length, spans.slot], axis=1)[is_cut]
-    messages: defaultdict[int, list[list[Run]]] = defaultdict(lambda: [[] for _ in range(size)])
-    for _, rows in groupby(table[np.argsort(table[:, 2])].tolist(), key=lambda row: row[1]):
-        held = [(row[0], Run(*row[1:])) for row in rows]
-        for reader, read in _read_ranges(held, mask, pieces).items():
-            for owner, (piece, place, length, slot) in held:
-                for low, high in read if owner != reader else ():
-                    first, stop = max(low, place), min(high, place + length)
-                    if first < stop:
-                        run = Run(piece, first, stop - first, slot + first - place)
-                        messages[(reader - owner) % size][owner].append(run)
+    rows = table[np.argsort(table[:, 2])].tolist()
+    ranks, runs = [row[0] for row in rows], [Run(*row[1:]) for row in rows]
+    messages: defaultdict[int, _Messages] = defaultdict(dict)
+    for piece, held in _by_piece(runs).items():
+        readers, ends = _readers(runs, piece, pieces), [run.place + run.length for run in held]
+        for reader, low, high in _read_ranges(zip(ranks[readers], runs[readers], strict=True), piece, mask, pieces):
+            for at in range(bisect_left(ends, low + 1), min(bisect_left(ends, high) + 1, len(held))):
+                owner, (_, place, _, slot) = ranks[readers.start + at], held[at]
+                first, stop = max(low, place), min(high, ends[at])
+                if owner != reader and first < stop:
+                    run = Run(piece, first, stop - first, slot + first - place)
+                    messages[(reader - owner) % size].setdefault(owner, []).append(run)
     parts = -(-_MIN_ROUNDS // max(1, size - 1))
-    exchanges = [
-        (offset, [_part(runs, part, parts) for runs in messages[offset]] if parts > 1 else messages[offset])
-        for offset in sorted(messages)
-        for part in range(parts)
-    ]
-    return [exchange for exchange in exchanges if any(exchange[1])]
+    sent = [(offset, each) for offset in sorted(messages) for each in _in_parts(messages[offset], parts) if each]
+    budget = BUDGET * layout.local_rows * layout.local_length
+    return [_Exchange(*each, posted) for each, posted in zip(sent, _posted(sent, size, budget), strict=True)]
 
 
-def _queries(runs: Iterable[Run], mask: Mask, pieces: Pieces) -> Iterator[_Queries]:
+def _queries(runs: Iterable[Run], keys_piece: int, mask: Mask, pieces: Pieces) -> Iterator[_Queries]:
     for run in runs:
+        if run.piece != keys_piece or not isinstance(mask, Reach):
+            # Where the document would begin if all of it stood in one row with each of the two pieces.
+            own, keys = (int(pieces.place[at] - pieces.depth[at]) for at in (run.piece, keys_piece))
+            run = run._replace(place=run.place - own + keys)
         if isinstance(mask, Reach):
             yield _Queries(run, 0, sys.maxsize, mask)
             continue
-        # From a token of the batch to its place in the planned rows.
-        shift = int(pieces.place[run.piece] - pieces.token[run.piece])
+        # From a token of the batch to its place.
+        shift = keys - int(pieces.token[run.piece] - pieces.depth[run.piece])
         for band in mask.bands(run.place - shift, run.place - shift + run.length):
             place = band.start + shift
             part = Run(run.piece, place, band.stop - band.start, run.slot + place - run.place)
             yield _Queries(part, band.low + shift, band.high + shift, band.reach)
 
 
-def _read_ranges(held: list[tuple[int, Run]], mask: Mask, pieces: Pieces) -> dict[int, list[list[int]]]:
-    """The ranges of places in one document that each rank's queries see."""
+def _read_ranges(readers: Iterable[tuple[int, Run]], piece: int, mask: Mask, pieces: Pieces) -> list[list[int]]:
+    """Each rank with each range of places around one piece that its queries see."""
     seen = []
-    for rank, whole in held:
-        for run, low, high, reach in _queries([whole], mask, pieces):
+    for rank, whole in readers:
+        for run, low, high, reach in _queries([whole], piece, mask, pieces):
             low = low if reach.left is None else max(low, run.place - reach.left)
             high = high if reach.right is None else min(high, run.place + run.length + reach.right)
-            seen.append((low, high, rank))
-    read: defaultdict[int, list[list[int]]] = defaultdict(list)
-    for low, high, rank in sorted(seen):
-        if read[rank] and read[rank][-1][1] >= low:
-            read[rank][-1][1] = max(high, read[rank][-1][1])
+            seen.append([rank, low, high])
+    read: list[list[int]] = []
+    for each in sorted(seen):
+        if read and read[-1][0] == each[0] and read[-1][2] >= each[1]:
+            read[-1][2] = max(each[2], read[-1][2])
         else:
-            read[rank].append([low, high])
+            read.append(each)
     return read
+
+
+def _in_parts(messages: _Messages, parts: int) -> list[_Messages]:
+    if parts == 1:
+        return [messages]
+    return [{rank: own for rank, runs in messages.items() if (own := _part(runs, at, parts))} for at in range(parts)]
 
 
 def _part(message: list[Run], part: int, parts: int) -> list[Run]:
@@ -185,22 +227,26 @@ def _part(message: list[Run], part: int, parts: int) -> list[Run]:
     return runs
 
 
-def _posted(exchanges: list[tuple[int, list[list[Run]]]], size: int, budget: int) -> Iterator[int]:
-    """For each round, how many rounds fit into the budget of every rank, counting from that one."""
-    if not exchanges:
-        return
-    sent = np.array([[_tokens(runs) for runs in messages] for _, messages in exchanges])
-    sources = (np.arange(size) - np.array([offset for offset, _ in exchanges])[:, None]) % size
-    loads = np.concatenate([sent, np.take_along_axis(sent, sources, axis=1)], axis=1)
-    for index in range(len(loads)):
-        yield index + int((np.cumsum(loads[index:], axis=0).max(axis=1) <= budget).sum())
+def _posted(exchanges: list[tuple[int, _Messages]], size: int, budget: int) -> Iterator[int]:
+    """For each exchange, the first one that no longer fits into the budget of every rank, counting from that one."""
+    # What each rank has sent, and has received, before each exchange.
+    loads = np.zeros((len(exchanges) + 1, 2, size), dtype=np.int64)
+    for at, (offset, messages) in enumerate(exchanges, 1):
+        loads[at, 0, list(messages)] = list(map(_tokens, messages.values()))
+        loads[at, 1] = np.roll(loads[at, 0], offset)
+    loads, stop = loads.cumsum(0), 0
+    for start in range(len(exchanges)):
+        while stop < len(exchanges) and (loads[stop + 1] - loads[start]).max() <= budget:
+            stop += 1
+        yield stop
 
 
-def _local_blocks(runs: list[Run], mask: Mask, pieces: Pieces) -> list[Block]:
+def _local_blocks(readers: list[Run], keys: list[Run], mask: Mask, pieces: Pieces) -> list[Block]:
     if isinstance(mask, Reach) and mask.left is None and not mask.right:
-        # A shard keeps a document's tokens in order, and without a window their distances do not matter.
-        runs = [runs[0]._replace(length=_tokens(runs))]
-    return _blocks(_queries(runs, mask, pieces), runs)
+        # A shard keeps a piece's tokens in order, and without a window their distances do not matter.
+        whole = keys[0]._replace(length=_tokens(keys))
+        readers, keys = [whole, *readers[len(keys) :]], [whole]
+    return _blocks(_queries(readers, keys[0].piece, mask, pieces), keys)
 
 
 def _blocks(queries: Iterable[_Queries], keys: list[Run]) -> list[Block]:

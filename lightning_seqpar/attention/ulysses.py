@@ -41,12 +41,15 @@ def kv_head_order(queries: slice, per_kv_head: int) -> list[int]:
 def choose_ulysses_size(heads: int, kv_heads: int, size: int, node_size: int, *, hybrid: bool = False) -> int:
     """The Ulysses size that leaves the least traffic exposed; 1 is a plain ring. ``hybrid`` asks for both kinds."""
 
+    # A ring that leaves the node runs at the pace of the link between nodes.
+    slowdown = 1 if size <= node_size else 6
+
     def exposed(ulysses: int) -> float:
         kv_share = max(kv_heads, ulysses)
         exchanged = 4 * (heads + kv_share) * (ulysses - 1) / ulysses
         # K/V go round twice and their gradients once, three quarters of them under a causal mask. Compute hides
         # most of that, and none of an all-to-all.
-        return exchanged + 0.25 * 4.5 * kv_share * (size // ulysses - 1)
+        return exchanged + slowdown * 0.25 * 4.5 * kv_share * (size // ulysses - 1)
 
     sizes = (divisors(size)[1:-1] or [size]) if hybrid else divisors(size)
     even = [ulysses for ulysses in sizes if heads % ulysses == 0 and node_size % ulysses == 0]

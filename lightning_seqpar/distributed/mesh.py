@@ -15,6 +15,9 @@ from lightning_seqpar.distributed.collectives import Group, broadcast_object, gr
 from lightning_seqpar.distributed.rendezvous import Rendezvous
 from lightning_seqpar.distributed.transfer import open_links
 
+# Older releases of torch have only the private name.
+_set_timeout: Any = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
 
 @dataclass(frozen=True)
 class Mesh:
@@ -163,7 +166,7 @@ def _build_mesh(
         fsdp_mesh, tensor_mesh = hybrid["replicate", "shard"], hybrid["tensor"]
     for mesh in (device_mesh, replicas, peers, fsdp_mesh, tensor_mesh):
         for group in mesh.get_all_groups() if timeout is not None and _can_change_timeout(backend) else ():
-            dist.distributed_c10d._set_pg_timeout(timeout, group)  # type: ignore[arg-type]
+            _set_timeout(timeout, group)
 
     rings = device_mesh.mesh.transpose(1, 2).flatten(0, 1).tolist()
     copies = device_mesh.mesh.flatten(0, 1).T.tolist()

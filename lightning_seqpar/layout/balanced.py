@@ -4,10 +4,13 @@ A row's tokens are lined up, longest document first and each from its last token
 into a circle. Each rank in turn takes one arc of its share of tokens. The arcs of that length average the mean cost,
 and an arc's cost moves smoothly as it slides, so some arc has the mean cost: balance is always within reach, at two
 cuts a rank. Of those arcs, the one whose cuts make the least K/V travel is taken.
+
+Over several nodes, each node first takes an arc, and its ranks then share that out in the same way.
 """
 
 import numpy as np
 
+from lightning_seqpar.layout.layout import Pieces
 from lightning_seqpar.layout.reach import Reach
 
 # Arcs tried for each rank that is left, and then inside the best gap between two of them.
@@ -16,31 +19,40 @@ _COARSE, _FINE = 48, 256
 _TOLERANCE = 0.004
 
 
-def balanced_runs(
-    lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach
-) -> tuple[np.ndarray, np.ndarray]:
+# Parts of the line, each from its first point to before its last.
+_Stretches = list[tuple[int, int]]
+
+
+def balanced_runs(row: Pieces, size: int, reach: Reach, node_size: int) -> tuple[np.ndarray, np.ndarray]:
     """The ascending starts of runs in a row of pieces, and each run's rank."""
-    line = _Line(lengths, is_document, reach)
-    share = int(lengths.sum()) // size
-    left = [(0, share * size)]
-    taken: list[tuple[int, int]] = []
-    for rank in range(size - 1):
+    line, node_size = _Line(row, reach), node_size if size % node_size == 0 else 1
+    nodes = _share_out(line, [(0, int(row.length.sum()))], size // node_size)
+    ranks = [own for node in nodes for own in _share_out(line, node, node_size)]
+    return line.to_row(*np.array(sorted((first, rank) for rank, own in enumerate(ranks) for first, _ in own)).T)
+
+
+def _share_out(line: "_Line", left: _Stretches, count: int) -> list[_Stretches]:
+    share, taken = sum(stop - first for first, stop in left) // count, []
+    for total in range(share * count, share, -share):
         start = _best_arc(_Circle(line, left), share)
-        total = share * (size - rank)
-        taken += [(first, rank) for first, _ in _arc(left, start, share, total)]
+        taken.append(_arc(left, start, share, total))
         left = _arc(left, (start + share) % total, total - share, total)
-    taken += [(first, size - 1) for first, _ in left]
-    return line.to_row(*np.array(sorted(taken)).T)
+    return [*taken, left]
 
 
 class _Line:
-    def __init__(self, lengths: np.ndarray, is_document: np.ndarray, reach: Reach) -> None:
-        order = np.argsort(-lengths * is_document, kind="stable")
-        self.reach = reach
-        self.lengths, self.is_document = lengths[order], is_document[order]
-        self.row_starts = (np.cumsum(lengths) - lengths)[order]
-        self.ends = np.cumsum(self.lengths)
-        self.costs_through = np.cumsum(reach.pairs_before(self.lengths, self.lengths) * self.is_document)
+    """A tree of shared prefixes stays together, and counts as long as its longest document."""
+
+    def __init__(self, row: Pieces, reach: Reach) -> None:
+        roots, numbers, through = row.roots, np.arange(len(row.length)), row.depth + row.length
+        longest = np.zeros_like(through)
+        np.maximum.at(longest, roots, through * (row.document >= 0))
+        order = np.lexsort((-numbers, roots, -longest[roots]))
+        self.reach, self.is_document, self.row_starts = reach, row.document[order] >= 0, row.place[order]
+        self.depths, self.through, self.ends = row.depth[order], through[order], np.cumsum(row.length[order])
+        above, whole = (reach.pairs_before(x, self.through) * self.is_document for x in (self.depths, self.through))
+        # Up to each piece's end, and then that of its ancestors' tokens, as if they stood there.
+        self.costs_through = np.cumsum(whole - above) + above
 
     def _locate(self, points: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The piece at each point, and how many of its tokens come later in the line, so earlier in the row."""
@@ -49,12 +61,12 @@ class _Line:
 
     def cost_before(self, points: np.ndarray) -> np.ndarray:
         piece, position = self._locate(points)
-        later = self.reach.pairs_before(position, self.lengths[piece]) * self.is_document[piece]
+        later = self.reach.pairs_before(self.depths[piece] + position, self.through[piece]) * self.is_document[piece]
         return self.costs_through[piece] - later
 
     def traffic(self, cuts: np.ndarray) -> np.ndarray:
         piece, position = self._locate(cuts)
-        return self.reach.keys_across(position, self.lengths[piece]) * self.is_document[piece]
+        return self.reach.keys_across(self.depths[piece] + position, self.through[piece]) * self.is_document[piece]
 
     def to_row(self, points: np.ndarray, ranks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         stops = np.union1d(points[1:], self.ends)
@@ -67,7 +79,7 @@ class _Line:
 class _Circle:
     """The stretches of the line that no rank has yet, end to end."""
 
-    def __init__(self, line: _Line, stretches: list[tuple[int, int]]) -> None:
+    def __init__(self, line: _Line, stretches: _Stretches) -> None:
         self.line = line
         edges = np.array(stretches)
         self.line_ends = edges[:, 1]
@@ -109,7 +121,7 @@ def _best_arc(circle: _Circle, share: int) -> int:
     return int(finer[np.argmin(np.abs(circle.arc_costs(finer, share) - mean))]) % circle.length
 
 
-def _arc(stretches: list[tuple[int, int]], start: int, length: int, total: int) -> list[tuple[int, int]]:
+def _arc(stretches: _Stretches, start: int, length: int, total: int) -> _Stretches:
     """The parts of ``stretches`` under an arc, in the line's order."""
     parts, offset = [], 0
     for first, stop in stretches:

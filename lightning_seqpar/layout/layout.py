@@ -12,12 +12,27 @@ from lightning_seqpar.layout.host import to_device
 
 
 class Pieces(NamedTuple):
-    """The planned rows, end to end, as documents, padding and added slots. One array entry a piece."""
+    """The planned rows, end to end, as documents, padding and added slots. One array entry a piece.
+
+    Where documents share prefixes, the pieces are the nodes of their tree, each before its descendants. A node's
+    `token` and `document` are those of the first document that has it.
+    """
 
     place: np.ndarray  # where it starts in the planned rows
     length: np.ndarray
     token: np.ndarray  # row x length + position of its first token in the batch; -1 for added slots
     document: np.ndarray  # its number in the batch; -1 for padding and added slots
+    depth: np.ndarray  # the tokens of its ancestors
+    descendants: np.ndarray  # how many pieces after it
+
+    @classmethod
+    def unrelated(cls, length: np.ndarray, token: np.ndarray, document: np.ndarray) -> "Pieces":
+        return cls(np.cumsum(length) - length, length, token, document, np.zeros_like(length), np.zeros_like(length))
+
+    @property
+    def roots(self) -> np.ndarray:
+        """For each piece, the first of its tree."""
+        return np.maximum.accumulate(np.where(self.depth == 0, np.arange(len(self.depth)), 0))
 
 
 class Spans(NamedTuple):
@@ -54,8 +69,11 @@ class Layout(Memoized):
     """How a ``[rows, length]`` batch is split over ``size`` ranks. Made by :func:`plan_layout`.
 
     Every rank's shard is ``[local_rows, local_length]``, with its tokens in their original order. ``local_rows`` is
-    ``rows``, or 1 when padding was removed.
+    ``rows``, or 1 when padding was removed. A token that documents share is held once.
     """
+
+    # Tokens of the flattened batch that are not held, and those that stand for them.
+    shared: tuple[np.ndarray, np.ndarray] | None = None
 
     def __init__(
         self, kind: str, size: int, shape: tuple[int, int], local_shape: tuple[int, int], pieces: Pieces, spans: Spans
@@ -154,6 +172,8 @@ class Layout(Memoized):
             first = spans.rank * self.local_rows * self.local_length + spans.slot
             slots = np.full(self.rows * self.length, -1)
             slots[ranges(tokens, spans.length)] = ranges(first, spans.length)
+            if self.shared is not None:
+                slots[self.shared[0]] = slots[self.shared[1]]
             return torch.from_numpy(slots).view(self.rows, self.length)
 
         return self.derived("slots", build)
@@ -178,8 +198,7 @@ class Layout(Memoized):
             parent = np.repeat(np.arange(len(counts)), counts)
             offset = ranges(np.zeros_like(counts), counts) * chunk
             place, is_document = old.place[parent] + offset, old.document[parent] >= 0
-            pieces = Pieces(
-                place,
+            pieces = Pieces.unrelated(
                 np.diff(place, append=old.length.sum()),
                 old.token[parent] + offset,
                 np.where(is_document, np.cumsum(is_document) - 1, -1),

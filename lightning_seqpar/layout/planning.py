@@ -12,15 +12,19 @@ from lightning_seqpar.layout.reach import Reach, Window
 RankRuns = tuple[np.ndarray, np.ndarray]
 
 
-def _contiguous(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
-    return np.arange(size) * (lengths.sum() // size), np.arange(size)
+def _contiguous(row: Pieces, size: int, reach: Reach, node_size: int) -> RankRuns:
+    return np.arange(size) * (row.length.sum() // size), np.arange(size)
 
 
-def _zigzag(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
-    return _varlen(lengths.sum(keepdims=True), is_document, size, reach)
+def _zigzag(row: Pieces, size: int, reach: Reach, node_size: int) -> RankRuns:
+    return _zigzag_each(row.length.sum(keepdims=True), size)
 
 
-def _varlen(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
+def _varlen(row: Pieces, size: int, reach: Reach, node_size: int) -> RankRuns:
+    return _zigzag_each(row.length, size)
+
+
+def _zigzag_each(lengths: np.ndarray, size: int) -> RankRuns:
     ranks = np.arange(size)
     base, left_over = np.divmod(lengths[:, None], size)
     # Dealing carries on from piece to piece, so the ranks' totals come out equal.
@@ -30,13 +34,12 @@ def _varlen(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reac
     return np.cumsum(chunks) - chunks, np.tile(np.concatenate([ranks, ranks[::-1]]), len(lengths))
 
 
-def _balanced(lengths: np.ndarray, is_document: np.ndarray, size: int, reach: Reach) -> RankRuns:
-    if reach == Reach(right=0) and is_document[0] and lengths[1:].sum() < size:
-        return _zigzag(lengths, is_document, size, reach)
-    return balanced_runs(lengths, is_document, size, reach)
+def _balanced(row: Pieces, size: int, reach: Reach, node_size: int) -> RankRuns:
+    is_one_document = reach == Reach(right=0) and row.document[0] >= 0 and row.length[1:].sum() < size
+    return (_zigzag if is_one_document else balanced_runs)(row, size, reach, node_size)
 
 
-PLANNERS: dict[str, Callable[[np.ndarray, np.ndarray, int, Reach], RankRuns]] = {
+PLANNERS: dict[str, Callable[[Pieces, int, Reach, int], RankRuns]] = {
     "contiguous": _contiguous,
     "zigzag": _zigzag,
     "varlen": _varlen,
@@ -54,6 +57,7 @@ def plan_layout(
     padding_before: int | Sequence[int] | np.ndarray = 0,
     padding_after: int | Sequence[int] | np.ndarray | None = None,
     remove_padding: bool = False,
+    node_size: int = 1,
 ) -> Layout:
     """Split a batch over ``size`` ranks. Every rank gets the same answer, with no communication.
 
@@ -66,31 +70,45 @@ def plan_layout(
         padding_before: Padding tokens before each row's documents.
         padding_after: Padding tokens after them. By default, what makes the rows as long as the longest.
         remove_padding: Drop the padding, and join all documents into one row.
+        node_size: The neighbouring ranks that share a fast link. ``"balanced"`` cuts few documents between nodes.
     """
     if kind not in PLANNERS:
         raise ValueError(f"The layout {kind!r} is unknown. Choose from {list(PLANNERS)}.")
     if size < 1:
         raise ValueError(f"A layout needs at least one rank, but `size={size}`.")
-    reach = Reach.of(is_causal, window)
+    if node_size < 1:
+        raise ValueError(f"A node has at least one rank, but `node_size={node_size}`.")
     rows, length = _padded_rows(doc_lengths, padding_before, padding_after)
     if remove_padding:
         joined = np.concatenate(rows, axis=1)
         rows = [joined[:, joined[2] == 1]]
-    local_length = max(1, -(-int(rows[0][0].sum()) // size))
-    planner = PLANNERS[kind] if size > 1 else _contiguous
+    planned, first = [], 0
+    for row in rows:
+        lengths, tokens, is_document = row[:, row[0] > 0]
+        planned.append(Pieces.unrelated(lengths, tokens, np.where(is_document, first + is_document.cumsum() - 1, -1)))
+        first += is_document.sum()
+    return plan_pieces(planned, (len(doc_lengths), length), size, kind, Reach.of(is_causal, window), node_size)
 
+
+def plan_pieces(
+    rows: Sequence[Pieces], shape: tuple[int, int], size: int, kind: str, reach: Reach, node_size: int
+) -> Layout:
+    """Split equally long rows of pieces, which come from a batch of this shape."""
+    tokens = int(rows[0].length.sum())
+    local_length = max(1, -(-tokens // size))
+    planner, added = PLANNERS[kind] if size > 1 else _contiguous, size * local_length - tokens
     tables, places, ranks = [], [], []
     for number, row in enumerate(rows):
-        table = np.concatenate([row, [[size * local_length - row[0].sum()], [-1], [0]]], axis=1)
-        table = table[:, table[0] > 0]
-        starts, run_ranks = planner(table[0], table[2] == 1, size, reach)
+        table = np.array(row, dtype=np.int64)
+        table = np.column_stack([table, (tokens, added, -1, -1, 0, 0)]) if added else table
+        starts, run_ranks = planner(Pieces(*table), size, reach, node_size)
+        table[0] += number * size * local_length
         tables.append(table)
         places.append(starts + number * size * local_length)
         ranks.append(run_ranks)
-    lengths, tokens, is_document = np.concatenate(tables, axis=1)
-    pieces = Pieces(np.cumsum(lengths) - lengths, lengths, tokens, np.where(is_document, is_document.cumsum() - 1, -1))
+    pieces = Pieces(*np.concatenate(tables, axis=1))
     spans = cut_spans(pieces, np.concatenate(places), np.concatenate(ranks), size)
-    return Layout(kind, size, (len(doc_lengths), length), (len(rows), local_length), pieces, spans)
+    return Layout(kind, size, shape, (len(rows), local_length), pieces, spans)
 
 
 def layout_of_owners(owners: np.ndarray, rows: int, size: int) -> Layout:
@@ -99,8 +117,7 @@ def layout_of_owners(owners: np.ndarray, rows: int, size: int) -> Layout:
     local_length = int(counts.max())
     slots = np.tile(np.concatenate([owners, np.repeat(np.arange(size), local_length - counts)]), rows)
     table = np.array([[(length, row * length, row), (size * local_length - length, -1, -1)] for row in range(rows)])
-    lengths, tokens, documents = table[table[..., 0] > 0].T
-    pieces = Pieces(np.cumsum(lengths) - lengths, lengths, tokens, documents)
+    pieces = Pieces.unrelated(*table[table[..., 0] > 0].T)
     starts = np.flatnonzero(np.diff(slots, prepend=-1))
     spans = cut_spans(pieces, starts, slots[starts], size)
     return Layout("joint", size, (rows, length), (rows, local_length), pieces, spans)

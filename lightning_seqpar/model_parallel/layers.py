@@ -13,9 +13,8 @@ from lightning_seqpar.distributed import tensor_ops as ops
 from lightning_seqpar.distributed.collectives import Group, group_rank, group_size
 from lightning_seqpar.distributed.gradients import local
 from lightning_seqpar.layout.tree import first_float, rebuild
-from lightning_seqpar.step.operations import on_rows
 from lightning_seqpar.step.scope import active_scope, continue_in
-from lightning_seqpar.step.tensor import ShardedTensor
+from lightning_seqpar.step.sharing import embed
 
 
 @dataclass(eq=False)
@@ -93,6 +92,11 @@ def row(shared: TensorGroup, splits_input: bool, splits_sequence: bool, forward:
 @torch.compiler.disable
 def embedding(shared: TensorGroup, module: nn.Embedding, forward: Callable, ids: Tensor) -> Tensor:
     """The module's own forward, which may scale the result, on this rank's rows of the table."""
+    look_up = partial(_look_up, shared, module, forward)
+    return look_up(ids) if module.max_norm or module.scale_grad_by_freq else embed(look_up, ids)
+
+
+def _look_up(shared: TensorGroup, module: nn.Embedding, forward: Callable, ids: Tensor) -> Tensor:
     weight, padding = module.weight, module.padding_idx
     first, count = ops.part_range(len(weight), group_size(shared.group), group_rank(shared.group))
     is_here = (ids >= first) & (ids < first + count)
@@ -104,8 +108,7 @@ def embedding(shared: TensorGroup, module: nn.Embedding, forward: Callable, ids:
         out = forward((ids - first).where(is_here, 0))
     finally:
         module._parameters["weight"], module.padding_idx = weight, padding  # type: ignore[assignment]
-    out, total = out * is_here.unsqueeze(-1), partial(ops.reduce_from_tensor_group, group=shared.group)
-    return on_rows(out, total) if isinstance(out, ShardedTensor) else total(out)
+    return ops.reduce_from_tensor_group(out * is_here.unsqueeze(-1), shared.group)
 
 
 def _on_hidden(value: Any, function: Callable[[Tensor], Tensor]) -> Any:

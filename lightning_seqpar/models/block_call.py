@@ -45,12 +45,12 @@ def _cut(x: Tensor, cut: Cut, shard: Shard) -> Tensor:
     def make() -> Tensor:
         return cut.apply(x, shard.global_length, lambda part: local_part(part, shard, cut.dim))
 
-    if isinstance(x, ShardedTensor) or x.requires_grad or x.is_inference():
+    if x.requires_grad or x.is_inference() or row_dim_of(x, shard, cut.dim) is not None:
         return make()
     # Every layer is given the same tables.
-    known = shard.cut_arguments.setdefault(x, {})
-    if known.get(cut, (None, None))[0] != x._version:
-        known[cut] = x._version, make()
+    known, version = shard.cut_arguments.setdefault(x, {}), x.parts if isinstance(x, ShardedTensor) else x._version
+    if known.get(cut, (None, None))[0] != version or getattr(x, "replacement", None) is not None:
+        known[cut] = version, make()
     return known[cut][1]
 
 

@@ -16,6 +16,7 @@ from lightning_seqpar.models.around import Around, call_inside
 from lightning_seqpar.models.block_call import SequenceSplit, run_on_shard
 from lightning_seqpar.models.names import CONTAINERS
 from lightning_seqpar.models.plan import PlanEntry, Stack, Whole
+from lightning_seqpar.models.shard_choice import has_rows, may_share
 from lightning_seqpar.step.boundary import row_dim_of
 from lightning_seqpar.step.running import ShardingMismatchError
 from lightning_seqpar.step.scope import Scope, Step, active_scope
@@ -27,6 +28,7 @@ from lightning_seqpar.verify.readings import (
     Reading,
     Unshardable,
     checkpoints_itself,
+    ignores_rows,
     require_token_wise,
     settle,
     try_reading,
@@ -74,6 +76,11 @@ def install_blocks(
     return [block.module for block in blocks]
 
 
+def _must_shard(scope: Scope) -> bool:
+    """Otherwise a block runs on a shard only to save tokens, and as it is if it cannot."""
+    return scope.step.mesh.context is not None or bool(scope.step.settings.activation_checkpointing)
+
+
 class _Guess(NamedTuple):
     """Where a block's first tensor may have its rows and its sequence."""
 
@@ -101,9 +108,7 @@ class StackBlock:
         scope = active_scope()
         if scope is None or not scope.may_start_sharding:
             return (yield args, kwargs)
-        settings = scope.step.settings
-        is_wanted_alone = settings.activation_checkpointing or (scope.text is not None and settings.remove_padding)
-        if scope.step.mesh.context is None and not is_wanted_alone:
+        if not _must_shard(scope) and not scope.cuts_text:
             return (yield args, kwargs)
         call = args, kwargs
         found = dict(leaves(call))
@@ -159,9 +164,17 @@ class StackBlock:
         way_out = f"To shard only its attention calls, add `{entry}` to `context_parallel_plan()`."
         run = forward if split is None else partial(split.run_on_joined, forward)
         subject = Subject(self.name, self.module, run, call, scope, whole, way_out)
-        reading = reading or self._settle(subject, found, path, guess)
-        if isinstance(reading, Reading) and step.settings.verify:
-            require_token_wise(subject, reading, min(length, self._tested_length(step, rows, length)))
+        try:
+            reading = reading or self._settle(subject, found, path, guess)
+            if isinstance(reading, Reading) and step.settings.verify:
+                require_token_wise(subject, reading, min(length, self._tested_length(step, rows, length)))
+        except (NotImplementedError, ShardingMismatchError) as error:
+            if _must_shard(scope):
+                raise
+            reading = str(error)
+        if isinstance(reading, Reading) and step.settings.pools_rows and scope.text is not None:
+            is_poolable = guess.row_dim == 0 and reading.difference is None and has_rows(found, reading, rows)
+            reading.ignores_rows = is_poolable and (rows == 1 or ignores_rows(subject, reading))
         if isinstance(reading, Reading) and step.settings.activation_checkpointing:
             reading.checkpoints_itself = checkpoints_itself(subject, reading)
         self._readings[key] = reading
@@ -246,18 +259,12 @@ class StackBlock:
         return reading
 
     def _shard(self, scope: Scope, found: dict[Path, Any], path: Path, guess: _Guess, reading: Reading) -> Shard:
-        """A text model's rows may each be cut in their own way, if all that is cut has rows."""
-        rows = guess.documents.shape[0]
-        has_rows = guess.row_dim == 0 and all(
-            cut.rest is None
-            and cut.dim > 0
-            and len(found[each]) in (1, rows)
-            and (cut.dim == 1 or isinstance(found[each], ShardedTensor))
-            for each, cut in reading.cuts.items()
-        )
-        return scope.step.inner_shard(
-            guess.documents, found[path].device, is_row_free=scope.text is not None and has_rows
-        )
+        device, is_text = found[path].device, scope.text is guess.documents and guess.row_dim == 0
+        if not is_text or not has_rows(found, reading, guess.documents.shape[0]):
+            return scope.step.inner_shard(guess.documents, device, is_row_free=False)
+        shard = scope.text_shard(device, pools=reading.ignores_rows)
+        is_shared = may_share(shard, found, reading)
+        return shard if is_shared else scope.text_shard(device, pools=reading.ignores_rows, shares=False)
 
     def _whole_call(self, scope: Scope, call: tuple, hidden: Any, obstacle: str) -> tuple:
         if isinstance(hidden, ShardedTensor) and hidden.parts.join is not None:

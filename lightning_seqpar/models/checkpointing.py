@@ -181,7 +181,9 @@ class CheckpointedCall:
             result = _checkpointed(self._attend_on_tiles, number)
             attended.tiles = self.tiling.split(result, 2, self._roles[number].joint)
             attended.result = Kept(self.shelf, result) if torch.is_grad_enabled() else None
-        output = JoinedResult(self.tiling, self.reading, found, gives_split=self.sides[1])
+        output = JoinedResult(
+            self.tiling, self.reading, found, self.region.shard.layout.local_rows, gives_split=self.sides[1]
+        )
         for tile in range(self.tiling.count):
             output.add(tile, *_checkpointed(self._run_tile, tile, None))
         return report_collected(self.collecting, output.result())

@@ -147,7 +147,7 @@ class Installation:
         return list(called_models(self.root)) == self._models
 
     def new_step(self, host: HostCopies) -> Step:
-        return Step(self.mesh, self.settings, host)
+        return Step(self.mesh, self.settings, host, spare_overrides=self.overrides)
 
     def override_torch(self, step: Step, *, shards_later: bool = False) -> None:
         """Overriding torch's functions costs a little on each call, so a lone rank does it only where it matters."""

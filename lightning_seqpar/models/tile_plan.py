@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FSDPModule
 from lightning_seqpar.step.scope import Scope, in_backward, in_checkpoint
 from lightning_seqpar.step.tiles import Tiling
 from lightning_seqpar.step.wrappers import plain_name, unwrapped
-from lightning_seqpar.verify.isolation import observers, source_of
+from lightning_seqpar.verify.isolation import observers, watched_module
 from lightning_seqpar.verify.readings import Reading
 
 # A block must not mistake a tile for a single token, or for a batch.
@@ -48,10 +48,7 @@ def _inner_modules(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 def _obstacle(module: nn.Module, reading: Reading) -> str | None:
     inner = _inner_modules(module)
-    hooked = (
-        name for name, x in inner if any(not source_of(hook).startswith("transformers.") for hook in observers(x))
-    )
-    if name := next(hooked, None):
+    if name := watched_module(module):
         return f"{plain_name(name) or 'the wrapped block'!r} in it has a forward hook, which would see only tiles"
     obstacles = {
         "it is not token-wise": reading.difference is not None,

@@ -52,7 +52,10 @@ class JoinedRequest:
 class JoinedResult:
     """Joins pairs of a block's result and of what has been collected. What is not per token is the first tile's."""
 
-    def __init__(self, tiling: Tiling, reading: Reading, arguments: dict[Path, Any], *, gives_split: bool) -> None:
+    def __init__(
+        self, tiling: Tiling, reading: Reading, arguments: dict[Path, Any], rows: int, *, gives_split: bool
+    ) -> None:
+        self.rows = rows
         self.tiling, self.reading, self.arguments, self.gives_split = tiling, reading, arguments, gives_split
         # With each join, whether rows and tokens are flattened into its dimension.
         self.joins: dict[Path, tuple[Join, int]] = {}
@@ -75,10 +78,12 @@ class JoinedResult:
                 ("module", path[1], path[2] + 1, *path[3:]) if path[0] else ("result", *path[1:])
             )
             if axis is not None and id(x) not in given:
-                dim = axis.dim + (axis.repeats > 1 and not self.reading.form.is_sequence_major)
+                # The check has seen another batch's rows, or these before they were pooled.
+                repeats = self.rows if axis.repeats == self.reading.rows > 1 else axis.repeats
+                dim = axis.dim + (repeats > 1 and not self.reading.form.is_sequence_major)
                 rest = None if not axis.extra else "before" if self.reading.form.is_extra_first else "after"
                 tiling = self.tiling.own_part() if path == split else self.tiling
-                self.joins[path] = Join(tiling, dim, rest), axis.repeats  # type: ignore[arg-type]
+                self.joins[path] = Join(tiling, dim, rest), repeats  # type: ignore[arg-type]
         self.first = copy_containers(value, lambda path, x: None if path in self.joins else given.get(id(x), x))
 
     def result(self) -> tuple:

@@ -33,13 +33,22 @@ def _work(job: Job, option: Option, length: int, node: int) -> float:
     passes = 4 if kind else 3
     attention = 4 * model.heads.key_size * option.pairs * option.imbalance * (3.5 + (kind == "lean"))
     compute = 2 * passes * length * model.active_weights + attention
-    sent = option.bytes_sent * (4 / 3 if kind == "lean" else 1) * (_EXPOSED if option.ulysses == 1 else 1)
+    repeats = 4 / 3 if kind == "lean" else 1
+    exchanged = repeats * option.bytes_exchanged
+    sent = _EXPOSED * (repeats * option.bytes_sent - exchanged)
     summed = 4 * (passes - 1) * (1 - 1 / job.tensor) * model.layers * model.hidden * length / job.context
     gathered = job.savings.fsdp * _EXPOSED * 2 * model.block_weights / job.tensor
-    links = (_IN_NODE if size <= node else _BETWEEN_NODES for size in (ranks, job.tensor, ranks * job.data))
-    amounts = sent, summed * job.widths.computed, gathered * job.widths.computed
+    groups = job.ulysses * job.tensor, ranks, job.tensor, ranks * job.data
+    links = (_IN_NODE if size <= node else _BETWEEN_NODES for size in groups)
+    amounts = exchanged, sent, summed * job.widths.computed, gathered * job.widths.computed / option.rows
     waiting = sum(link * amount for link, amount in zip(links, amounts, strict=True))
-    return compute + ranks * (waiting + _TO_HOST * _EXPOSED * job.on_host(length))
+    return compute + ranks * (waiting + _TO_HOST * _EXPOSED * job.on_host(option.rows * length) / option.rows)
+
+
+def relative_times(model: Anatomy, widths: Widths, found: list[Option], length: int, node: int) -> list[float]:
+    """A rough time for a row on each mesh, over the shortest."""
+    times = [_work(_job(model, widths, option, Savings()), option, length, node) for option in found]
+    return [each / min(times) for each in times]
 
 
 def advise(
@@ -50,17 +59,19 @@ def advise(
     print(f"\nEstimated peak in GiB, and the longest row that fits in {USABLE:.0%} of {memory:g} GiB:\n")
     print(Option.TITLE + "".join(f"{title:>16}" for title in _TITLES))
     for option, own in jobs:
-        cells = (f"{job.peak(length) / GIB:,.1f} {_short(job.longest(room)):>6}" for job in own)
+        figures = ((job.peak(option.rows * length), job.longest(room) // option.rows) for job in own)
+        cells = (f"{peak / GIB:,.1f} {_short(longest):>6}" for peak, longest in figures)
         print(f"  {option.row}" + "".join(f"{cell:>16}" for cell in cells))
     pairs = [(option, job) for option, own in jobs for job in own]
-    if not (fitting := [(option, job) for option, job in pairs if job.peak(length) <= room]):
-        longest = max(job.longest(room) for _, job in pairs)
+    if not (fitting := [(option, job) for option, job in pairs if job.peak(option.rows * length) <= room]):
+        longest = max(job.longest(room) // option.rows for option, job in pairs)
         print(f"\nNothing fits {length:,} tokens. The longest row is {longest:,}; more needs more devices.")
         return None
     # The host's memory is not known, so offload comes last.
     option, job = min(
         fitting, key=lambda pair: (pair[1].savings.activation_offload, _work(pair[1], pair[0], length, node))
     )
+    length *= option.rows
     on_host = job.on_host(length) * node / GIB
     host = f", and {on_host:,.0f} GiB of each host's memory" if on_host else ""
     print(f"\nThe fastest that fits should be this, with a peak of {job.peak(length) / GIB:,.1f} GiB{host}:\n")

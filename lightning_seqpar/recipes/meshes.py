@@ -1,13 +1,15 @@
 """The meshes that a model can use on some devices, with their traffic and balance."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import batched
 from typing import Any, ClassVar
 
 import numpy as np
 
-from lightning_seqpar.attention.cost import Heads, pairs_computed, values_sent
+from lightning_seqpar.attention.cost import Heads, pairs_computed, values_exchanged, values_sent
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.planning import plan_layout
@@ -46,6 +48,9 @@ class Model:
             [size for size in divisors(kv_heads) if width % size == 0] if has_plan else [1],
         )
 
+    def heads_of(self, tensor_size: int) -> Heads:
+        return self.heads._replace(queries=self.heads.queries // tensor_size, keys=self.heads.keys // tensor_size)
+
     @property
     def window(self) -> int | None:
         """The window, if every layer has it."""
@@ -58,8 +63,13 @@ class Option:
     context: int
     tensor: int
     ulysses: int
+    # The rows that a data rank takes in a step, and how some steps' rows are cut.
+    rows: int
     layouts: list[Layout]
+    # By a rank for one row, and the part of that in Ulysses' all-to-alls.
     bytes_sent: float
+    bytes_exchanged: float
+    # A step's slowest rank over its mean, among all data ranks.
     imbalance: float
     # Of queries and keys in a row, over all heads and layers.
     pairs: float
@@ -78,7 +88,7 @@ class Option:
 
 def costs(model: Model, layout: Layout, tensor: int, ulysses: int, item_size: int) -> tuple[np.ndarray, np.ndarray]:
     """For each context rank: the bytes that attention sends in forward and backward, and the pairs it computes."""
-    heads = model.heads._replace(queries=model.heads.queries // tensor, keys=model.heads.keys // tensor)
+    heads = model.heads_of(tensor)
     sent, pairs = np.zeros(layout.size), np.zeros(layout.size)
     for (window, chunk), count in model.layers.items():
         own, reach = layout.chunked(chunk) if chunk else layout, Reach.of(True, window)
@@ -89,15 +99,31 @@ def costs(model: Model, layout: Layout, tensor: int, ulysses: int, item_size: in
 
 
 def options(
-    model: Model, rows: list[list[int]], devices: int, node: int, kind: str, item_size: int
+    model: Model, rows: list[list[int]], devices: int, node: int, kind: str, item_size: int, rows_in_step: int | None
 ) -> Iterator[Option]:
+    """A step takes ``rows_in_step`` of the rows, or by default one for each data rank."""
+
+    @functools.cache
+    def plan(numbers: tuple[int, ...], context: int, tensor: int) -> Layout:
+        own, node_size = [rows[number] for number in numbers], max(1, node // tensor)
+        return plan_layout(own, context, kind=kind, window=model.window, remove_padding=True, node_size=node_size)
+
+    costs_of = functools.cache(functools.partial(costs, model, item_size=item_size))
     for context in reversed(divisors(devices)):
-        layouts = [plan_layout([row], context, kind=kind, window=model.window) for row in rows]
         for tensor in (size for size in model.tensor_sizes if devices // context % size == 0 and size <= node):
+            data = devices // context // tensor
+            if (in_step := rows_in_step or data) % data:
+                continue
+            numbers = [number % len(rows) for number in range(max(1, len(rows) // in_step) * in_step)]
+            layouts = [plan(own, context, tensor) for own in batched(numbers, in_step // data)]
             for ulysses in (size for size in divisors(context) if size <= model.heads.queries // tensor):
-                sent, pairs = zip(
-                    *(costs(model, layout, tensor, ulysses, item_size) for layout in layouts), strict=True
+                sent, pairs = np.stack([costs_of(layout, tensor, ulysses) for layout in layouts], 1) / (in_step // data)
+                by_step, heads = pairs.reshape(-1, data * context), model.heads_of(tensor)
+                exchanged = np.mean([values_exchanged(layout, heads, ulysses, 0) for layout in layouts])
+                yield Option(
+                    *(data, context, tensor, ulysses, in_step // data, layouts),
+                    bytes_sent=float(sent.mean()),
+                    bytes_exchanged=float(exchanged) * model.layers.total() * item_size / (in_step // data),
+                    imbalance=float((by_step.max(1) / by_step.mean(1)).mean()),
+                    pairs=float(pairs.mean()) * context * tensor,
                 )
-                imbalance = float(np.mean([each.max() / each.mean() for each in pairs]))
-                mesh, total = (devices // context // tensor, context, tensor), float(np.mean(pairs)) * context * tensor
-                yield Option(*mesh, ulysses, layouts, float(np.mean(sent)), imbalance, total)

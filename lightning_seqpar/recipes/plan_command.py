@@ -9,7 +9,7 @@ import numpy as np
 
 from lightning_seqpar.layout.planning import PLANNERS
 from lightning_seqpar.layout.reach import Reach
-from lightning_seqpar.recipes.advice import advise
+from lightning_seqpar.recipes.advice import advise, relative_times
 from lightning_seqpar.recipes.meshes import Model, Option, costs, options
 from lightning_seqpar.recipes.peak import PRECISIONS, Anatomy
 from lightning_seqpar.step.shard import Settings
@@ -38,6 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--devices", type=_positive, required=True, help="devices in all")
     parser.add_argument("--devices-per-node", type=_positive, help="default: 8, or all if they are fewer")
     parser.add_argument("--length", type=_positive, help="tokens in a row; default: the model's longest")
+    parser.add_argument("--rows", type=_positive, help="rows in a step, over all devices; default: one a data rank")
     source = parser.add_mutually_exclusive_group()
     source.add_argument("--data", nargs="+", help="files to pack into rows, as `fit` does; default: one document a row")
     source.add_argument("--documents", nargs="+", type=_positive, help="the document lengths of one row")
@@ -64,10 +65,11 @@ def main(args: list[str]) -> None:
 
         tokenizer = given.tokenizer or (str(Path(given.model).parent) if Path(given.model).is_file() else given.model)
         rows = packed_document_lengths(given.data, tokenizer=tokenizer, sequence_length=rows[0][0])
-        rows = rows[:: -(-len(rows) // _SAMPLED_ROWS)]
+        wanted = max(_SAMPLED_ROWS, given.rows or 0)
+        rows = rows[:: max(1, len(rows) // wanted)][:wanted]
 
     widths = PRECISIONS[given.precision]
-    found = list(options(model, rows, given.devices, node, given.layout, widths.computed))
+    found = list(options(model, rows, given.devices, node, given.layout, widths.computed, given.rows))
     ulysses = Settings(node_size=node).ulysses_size_for(model.heads.queries, model.heads.keys, given.devices)
     chosen = next(each for each in found if (each.context, each.ulysses) == (given.devices, ulysses))
     print(
@@ -75,16 +77,22 @@ def main(args: list[str]) -> None:
         f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in "
         f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
     )
-    print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean")
-    for each in found:
+    anatomy, length = Anatomy.of(config, model.heads), max(map(sum, rows))
+    times = relative_times(anatomy, widths, found, length, node)
+    print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean  time")
+    for each, time in zip(found, times, strict=True):
         print(
             f"{'*' if each is chosen else ' '} {each.row}  {max(layout.local_length for layout in each.layouts):11,}  "
-            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}"
+            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}  {time:4.2f}"
         )
-    print("\nMB sent is attention's own traffic for one row, forward and backward. * is what `auto` picks.")
+    print(
+        "\nMB sent is attention's own traffic for one row, forward and backward. Time is a rough estimate for one row, "
+        "over the shortest. * is what `auto` picks."
+    )
     if given.memory is None:
-        print("\n" + _yaml(chosen, Savings(), node, given.layout))
-    elif best := advise(Anatomy.of(config, model.heads), widths, found, max(map(sum, rows)), given.memory, node):
+        print("\nThe fastest should be this:\n" if given.rows else "")
+        print(_yaml(found[times.index(1)] if given.rows else chosen, Savings(), node, given.layout))
+    elif best := advise(anatomy, widths, found, length, given.memory, node):
         print(_yaml(*best, node, given.layout) + f"\n  precision: {given.precision}")
     if given.plot:
         from lightning_seqpar.recipes.picture import draw
@@ -97,7 +105,8 @@ def _yaml(option: Option, savings: Savings, node: int, layout: str) -> str:
     more = {"ulysses_size": option.ulysses} if option.attention == "hybrid" else {}
     more |= {"tensor_parallel_size": option.tensor} if option.tensor > 1 else {}
     lines = "".join(f"\n      {name}: {json.dumps(x)}" for name, x in (more | savings.beyond(Savings())).items())
-    return f"""trainer:
+    batch = f"# Each data rank loads {option.rows} rows in a batch.\n" * (option.rows > 1)
+    return f"""{batch}trainer:
   devices: {node}
   num_nodes: {option.data * option.context * option.tensor // node}
   strategy:

@@ -1,5 +1,7 @@
 """Reading the mask that a model passes to attention."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -11,6 +13,13 @@ from lightning_seqpar.step.shard import Shard
 
 # Mask entries that are looked at in one go.
 _TILE = 2**24
+
+
+class LateMask(ABC):
+    """Stands for a mask among a block's arguments, and is read only if it is used."""
+
+    @abstractmethod
+    def read(self) -> Mask: ...
 
 
 def read_mask(shard: Shard, mask: Tensor, visible: Mask) -> Mask | None:

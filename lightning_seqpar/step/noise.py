@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from lightning_seqpar.step.scope import Override, active_scope
+from lightning_seqpar.step.shard import UNSHARE
 from lightning_seqpar.step.streams import shard_stream
 from lightning_seqpar.step.tensor import ShardedTensor
 
@@ -58,6 +59,8 @@ def _draw(function: Callable, args: tuple, kwargs: dict[str, Any]) -> Tensor:
     if scope.region is not None:
         if (replayed := scope.region.replace_noise(draw)) is not None:
             return replayed
+        if scope.region.shard.layout.shared is not None:
+            raise RuntimeError(f"A block draws random numbers, which it did not when it was checked. {UNSHARE}")
         is_per_token = scope.region.is_per_token(draw)
     else:
         is_per_token = scope.is_local and (draw.is_dropout or any(shard.holds(source) for shard in scope.candidates))

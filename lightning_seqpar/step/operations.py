@@ -27,6 +27,7 @@ from lightning_seqpar.step.tensor import (
     gather,
     handles,
     input_rows,
+    separate_rows,
     stored_rows,
     wrap,
 )
@@ -79,7 +80,7 @@ def reduce_rows(x: ShardedTensor, function: Callable[..., Any], purpose: str, *p
     """Apply a function that makes each row small. A deferred tensor is computed a chunk at a time for it."""
     placement, deferred = x.parts.placement, x.parts.deferred
     if deferred is None:
-        placement, rows = dense_rows(x)
+        placement, rows = separate_rows(*dense_rows(x)) if per_token else dense_rows(x)
         results = function(rows, *(placement.rows_of_whole(each, len(rows)) for each in per_token))
     else:
         placement, rows = placement.compacted, placement.select(input_rows(x))
@@ -145,7 +146,7 @@ def _dropout(name: str, function: Callable, args: tuple, kwargs: dict[str, Any])
         return x
     if x.parts.placement.is_small:
         return NotImplemented
-    placement, rows = dense_rows(x)
+    placement, rows = separate_rows(*dense_rows(x))
     with shard_stream(placement.mesh, x.device):
         return wrap(placement, function(rows, *args[1:], **kwargs))
 
@@ -224,7 +225,10 @@ def _apply(
     for other in placements[1:]:
         if (placement := placement.joined_with(other)) is None:
             return NotImplemented
-    cut = [placement.rows_of_whole(x[(None,) * (lead.ndim - x.ndim)], len(rows[0])) for x in per_token]
+    per_token = [x[(None,) * (lead.ndim - x.ndim)] for x in per_token]
+    if not all(map(placement.has_one_entry_a_row, per_token)):
+        placement, rows = placement.compacted, tuple(map(placement.select, rows))
+    cut = [placement.rows_of_whole(x, len(rows[0])) for x in per_token]
     return wrap(placement, on(placement, *rows, *cut))
 
 

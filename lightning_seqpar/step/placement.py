@@ -13,7 +13,7 @@ from torch import Tensor
 from lightning_seqpar.distributed.collectives import all_gather
 from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.host import to_device
-from lightning_seqpar.layout.layout import take_rows
+from lightning_seqpar.layout.layout import ranges, take_rows
 from lightning_seqpar.step.scope import in_backward
 from lightning_seqpar.step.shard import Shard
 
@@ -21,6 +21,13 @@ READS_PADDING = (
     "The loss reads the model's output at padding, which is not computed. Mask the loss with the batch's "
     "`attention_mask`, or set the labels there to -100. With left padding, so must be each row's first label."
 )
+
+
+def numbers_within(groups: np.ndarray) -> np.ndarray:
+    """For each item, how many of its group come before it."""
+    counts, numbers = np.bincount(groups), np.empty_like(groups)
+    numbers[np.argsort(groups, kind="stable")] = ranges(np.zeros_like(counts), counts)
+    return numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,8 +45,10 @@ class Placement:
     shard: Shard | None = None
     # The tensor's dimensions, as a permutation of the token dimensions followed by the features.
     order: tuple[int, ...] | None = None
-    # No two places share a row, and all rows are worth computing on.
+    # All rows are worth computing on, and no two places have the same row unless `is_shared`.
     is_dense: bool = True
+    # A token of a common prefix has one row for all its places.
+    is_shared: bool = False
     # One of the parts of a `split`.
     is_piece: bool = False
     # With no more places than this, the tensor has no sequence left and is simply gathered.
@@ -49,7 +58,20 @@ class Placement:
     def of(cls, shard: Shard, *, with_padding: bool = False) -> "Placement":
         """That of a ``[rows, length, ...]`` tensor whose rows are the shard's slots."""
         index = shard.slots if with_padding else shard.real_slots
-        return cls(index, math.prod(shard.layout.local_shape), shard.mesh, shard, few=len(index))
+        slots, is_shared = math.prod(shard.layout.local_shape), shard.prefixes is not None
+        return cls(index, slots, shard.mesh, shard, is_shared=is_shared, few=len(index))
+
+    @classmethod
+    def with_all_padding(cls, shard: Shard) -> "Placement":
+        """The same with rows for padding too. What the shard has no slots for is dealt out after them."""
+        own, is_left_out = cls.of(shard, with_padding=True), shard.slots < 0
+        if not is_left_out.any():
+            return own
+        rows, ranks = np.divmod(np.arange(is_left_out.sum()), shard.layout.size)
+        capacity = own.capacity + int(rows[-1]) + 1
+        index = own.index // own.capacity * capacity + own.index % own.capacity
+        index[is_left_out] = ranks * capacity + own.capacity + rows
+        return replace(own, index=index, capacity=capacity, shard=None)
 
     @classmethod
     def local(cls, shape: tuple[int, ...]) -> "Placement":
@@ -110,12 +132,10 @@ class Placement:
     @cached_property
     def compacted(self) -> "Placement":
         owners = self.index.ravel() // self.capacity
-        counts = np.bincount(owners + 1, minlength=self.mesh.context_size + 1)
-        capacity, by_owner = max(int(counts[1:].max()), 1), np.argsort(owners, kind="stable")
-        rows = np.empty_like(owners)
-        rows[by_owner] = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - counts, counts)
+        rows = numbers_within(owners + 1)
+        capacity = int(rows[owners >= 0].max(initial=0)) + 1
         index = np.where(owners < 0, -1, owners * capacity + rows).reshape(self.index.shape)
-        return replace(self, index=index, capacity=capacity, shard=None, is_dense=True)
+        return replace(self, index=index, capacity=capacity, shard=None, is_dense=True, is_shared=False)
 
     def spread(self, local: Tensor) -> Tensor:
         """This rank's rows with the tensor's dimensions: the last token dimension holds them all."""
@@ -129,12 +149,27 @@ class Placement:
 
     def rows_of_whole(self, x: Tensor, count: int) -> Tensor:
         """``count`` rows from an ordinary tensor that broadcasts against the token dimensions. Dense only."""
+        flat, numbers = self._entries(x)
+        sources = np.zeros(count, dtype=np.int64)
+        sources[self.own_rows] = numbers[self.own_places]
+        return flat.index_select(0, to_device(sources, x.device))
+
+    def has_one_entry_a_row(self, x: Tensor) -> bool:
+        """Whether broadcasting such a tensor gives all places of a row the very same entry."""
+        if not self.is_shared:
+            return True
+        is_real = self.index.ravel() >= 0
+        rows, numbers = self.index.ravel()[is_real], self._entries(x)[1][is_real]
+        last = np.empty(self.capacity * self.mesh.context_size, dtype=np.int64)
+        last[rows] = numbers
+        return np.array_equal(last[rows], numbers)
+
+    def _entries(self, x: Tensor) -> tuple[Tensor, np.ndarray]:
+        """``x`` with its token dimensions flattened, and each flattened place's entry in it."""
         x = x if self.order is None else x.permute(np.argsort(self.order).tolist())
         sizes = x.shape[: self.index.ndim]
-        sources = np.zeros(count, dtype=np.int64)
         numbers = np.broadcast_to(np.arange(math.prod(sizes)).reshape(sizes), self.index.shape)
-        sources[self.own_rows] = numbers.ravel()[self.own_places]
-        return x.flatten(0, len(sizes) - 1).index_select(0, to_device(sources, x.device))
+        return x.flatten(0, len(sizes) - 1), numbers.ravel()
 
     def meet(self, purpose: str) -> None:
         """Call before a collective."""

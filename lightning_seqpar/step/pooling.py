@@ -15,6 +15,7 @@ def sequence_sum(x: Tensor, shard: Shard | None, *, per_document: bool) -> Tenso
     source = x.parts.placement.shard if isinstance(x, ShardedTensor) else None
     fits = shard is not None and x.shape[:2] == shard.documents.shape
     if source is not None and row_dim_of(x, source, 1) == 0 and (not fits or source.documents.equals(shard.documents)):  # type: ignore[union-attr]
+        source = source.unshared
         meet(source, "`sequence_sum`")
         return source.sum(local_part(x, source, 1), per_document=per_document)
     if shard is None or (not fits and shard.documents.is_plain):

@@ -1,11 +1,12 @@
 """The running step, and which tokens the running code works on."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
@@ -14,6 +15,7 @@ from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.prefixes import Prefixes
 from lightning_seqpar.step.offload import Offloader
 from lightning_seqpar.step.shard import Settings, Shard
 
@@ -35,6 +37,10 @@ class Step:
     settings: Settings = field(default_factory=Settings)
     host: HostCopies = field(default_factory=HostCopies)
     overrides: Mapping[Callable, Override] = field(default_factory=dict)
+    # Those that a lone rank does without, until a model pools its rows.
+    spare_overrides: Mapping[Callable, Override] = field(default_factory=dict)
+    # Layouts that were planned before the step, by `plan_key`.
+    planned: dict[Hashable, Layout] = field(default_factory=dict)
     # In training, all data ranks run the step together.
     is_training: bool = False
     # Gives a micro-batch's mean loss its share of the optimizer step. Set in training only.
@@ -87,15 +93,27 @@ class Step:
 
     def inner_shard(self, documents: Documents, device: torch.device, *, is_row_free: bool) -> Shard:
         """The shard that a model cuts from these documents. See :meth:`Settings.for_tables` for ``is_row_free``."""
-        settings = self.settings if is_row_free else self.settings.for_tables(documents)
-        if (documents, settings) not in self.inner_shards:
-            self.inner_shards[documents, settings] = Shard(documents, settings, self.mesh, device, self.host)
-        return self.inner_shards[documents, settings]
+        return self.shard_of(documents, self.settings if is_row_free else self.settings.for_tables(documents), device)
+
+    def shard_of(
+        self, documents: Documents, settings: Settings, device: torch.device, prefixes: Prefixes | None = None
+    ) -> Shard:
+        if (key := (documents, settings, prefixes)) not in self.inner_shards:
+            shard = self.inner_shards[key] = Shard(documents, settings, self.mesh, device, self.host, None, prefixes)
+            if self.planned and (layout := self.planned.pop(plan_key(*key), None)) is not None:
+                vars(shard)["layout"] = layout
+        return self.inner_shards[key]
 
     def plain_documents(self, shape: tuple[int, int]) -> Documents:
         if shape not in self._documents:
             self._documents[shape] = Documents.read(shape)
         return self._documents[shape]
+
+
+def plan_key(documents: Documents, settings: Settings, prefixes: Prefixes | None) -> Hashable:
+    """All that a layout of one group depends on."""
+    edges = np.packbits([documents.real, documents.begins]).tobytes()
+    return settings, documents.shape, edges, prefixes and prefixes.key
 
 
 @dataclass(frozen=True)
@@ -110,6 +128,9 @@ class Scope:
     # Inside a transformers text model: the documents of its call, and how its loss is reduced.
     text: Documents | None = None
     loss: "ModelLoss | None" = None
+    # Whether that call's rows are one pool, and the prefixes that its documents have in common.
+    is_pooled: bool = False
+    prefixes: Prefixes | None = None
     # The call's further keywords, which transformers hands on to every attention function.
     passed_along: frozenset[str] = frozenset()
     # What the plan declares about attention here.
@@ -148,6 +169,20 @@ class Scope:
     @property
     def may_start_sharding(self) -> bool:
         return not self.is_whole and not self.is_local
+
+    @property
+    def cuts_text(self) -> bool:
+        """Whether a text model runs on a shard here. On one device, that is the pool of its real tokens."""
+        return self.text is not None and self.may_start_sharding and (self.is_pooled or bool(self.step.mesh.context))
+
+    def text_shard(self, device: torch.device, *, pools: bool = True, shares: bool = True) -> Shard:
+        """The shard of a text model's call. ``pools`` and ``shares`` say what the code at hand allows."""
+        assert self.text is not None
+        if not self.is_pooled:
+            return self.step.inner_shard(self.text, device, is_row_free=True)
+        is_shared = pools and shares and self.prefixes is not None and self.prefixes.documents is self.text
+        settings = self.step.settings.pooling(self.text) if pools else replace(self.step.settings, remove_padding=False)
+        return self.step.shard_of(self.text, settings, device, self.prefixes if is_shared else None)
 
     def for_inputs(self, inputs: list[Tensor]) -> "Scope":
         """The scope for a module call: that of the batch which its inputs came from, where they show it."""

@@ -15,6 +15,7 @@ from lightning_seqpar.layout.fields import IGNORE_INDEX
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.loss.chunked import map_chunks, score_logits, score_tokens, vocabulary_of
 from lightning_seqpar.loss.head import LossOptions, TokenScores
+from lightning_seqpar.step.head_work import HeadWork
 from lightning_seqpar.step.operations import is_token_major, reduce_rows
 from lightning_seqpar.step.placement import READS_PADDING, Placement
 from lightning_seqpar.step.scope import active_scope
@@ -136,11 +137,26 @@ class Scorer(Counted):
         self.deferred, self.targets = sharded.parts.deferred, targets.reshape(self.mask.shape)
         self.head = None if self.deferred is None else self.deferred.head
         check_targets(self.targets[self.mask], logits.shape[-1] if self.head is None else vocabulary_of(self.head).stop)
+        self._source, self._work = self.placement, None
+        if self.deferred is not None:
+            self._work = HeadWork.of(self.placement, self.targets, sharded.parts.rows.shape[-1] * logits.shape[-1])
+            self.placement = self.placement if self._work is None else self._work.placement
 
     def scores(self, weights: Tensor | None, options: LossOptions) -> TokenScores:
-        """This rank's. With weights, the loss is their weighted sum."""
-        deferred, rows = self.deferred, self.rows()
-        targets = to_device(self.own(self.targets).astype(np.int64), rows.device)
+        """For this rank's places. With weights, the loss is their weighted sum."""
+        targets, work = self.own(self.targets).astype(np.int64), self._work
+        if work is None:
+            scores = self._scores(self.rows(), targets, weights, options)
+        else:
+            by_row = None if weights is None else work.weights(weights)
+            scores = self._scores(work.rows(input_rows(self.x)), work.targets(targets), by_row, options)
+            scores = TokenScores(*(self.placement.select(x) if x.ndim else x for x in scores))
+        if self.deferred is not None:
+            self.deferred.memo["scores"] = self._identity(), scores._replace(loss=scores.loss.detach())
+        return scores
+
+    def _scores(self, rows: Tensor, classes: np.ndarray, weights: Tensor | None, options: LossOptions) -> TokenScores:
+        deferred, targets = self.deferred, to_device(classes, rows.device)
         if deferred is None:
             scores = score_logits(rows, targets, options)
         else:
@@ -152,7 +168,6 @@ class Scorer(Counted):
                 else:
                     size = options.chunk_for(len(rows), deferred.features[0], rows.device)
                     scores = map_chunks(partial(_score_through, deferred.compute, options), size, rows, targets)
-            deferred.memo["scores"] = self._identity(), scores._replace(loss=scores.loss.detach())
         return scores if weights is None else scores._replace(loss=(scores.loss * weights).sum())
 
     def statistics(self) -> TokenScores:
@@ -165,7 +180,7 @@ class Scorer(Counted):
 
     def _identity(self) -> tuple:
         recipe = self.deferred and self.deferred.recipe if self.head is None else (self.head.scale, self.head.softcap)
-        return recipe, self.placement.index[self.mask].tobytes(), self.targets[self.mask].tobytes()
+        return recipe, self._source.index[self.mask].tobytes(), self.targets[self.mask].tobytes()
 
     def losses(self, options: LossOptions) -> Tensor:
         """One for each place, and zero where there is no target."""

@@ -23,9 +23,13 @@ from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.fields import IGNORE_INDEX
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.layout.layout import Layout
+from lightning_seqpar.layout.planning import plan_pieces
+from lightning_seqpar.layout.prefixes import Prefixes
 from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach, Window
 from lightning_seqpar.layout.tree import Path
+
+UNSHARE = "Documents here share the computation of their common prefix. Pass `share_prefixes=False` to the strategy."
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,9 @@ class Settings:
     layout: str = "auto"
     kernel: str = "auto"
     remove_padding: bool = False
+    # Whether a text model's rows become one pool without padding, and common prefixes in it are computed once.
+    pools_rows: bool = False
+    share_prefixes: bool = False
     # Context ranks on one node.
     node_size: int = 1
     # Whether a module that is not token-wise is an error, and is looked for at length.
@@ -76,9 +83,18 @@ class Settings:
         is_alike = documents.has_equal_rows or self.layout_kind == "contiguous"
         return replace(self, remove_padding=False, layout=self.layout if is_alike else "zigzag")
 
-    def plan(self, documents: Documents, size: int) -> Layout:
-        mask = {"is_causal": self.is_causal, "window": self.window}
-        return documents.plan(size, kind=self.layout_kind, remove_padding=self.remove_padding, **mask)
+    def pooling(self, documents: Documents) -> "Settings":
+        """Settings that join all rows into one, without their padding."""
+        return replace(self, remove_padding=len(documents.real) > 1 or not documents.real.all())
+
+    def plan(self, documents: Documents, size: int, prefixes: Prefixes | None = None) -> Layout:
+        if prefixes is None:
+            options = {name: getattr(self, name) for name in ("is_causal", "window", "remove_padding", "node_size")}
+            return documents.plan(size, kind=self.layout_kind, **options)
+        reach = Reach.of(True, self.window)
+        layout = plan_pieces([prefixes.nodes], documents.shape, size, self.layout_kind, reach, self.node_size)
+        layout.shared = prefixes.copies, prefixes.sources
+        return layout
 
 
 # Not a dataclass: FSDP's mixed precision copies those among a block's arguments.
@@ -96,11 +112,14 @@ class Shard:
         device: torch.device,
         host: HostCopies,
         sequences: Sequences | None = None,
+        prefixes: Prefixes | None = None,
     ) -> None:
         self.documents, self.settings, self.mesh, self.device, self.host = documents, settings, mesh, device, host
         self.group, self.rank = mesh.context, mesh.context_rank
         # The batch fields behind this shard; none when it is cut inside a model.
         self.sequences = sequences
+        # The tree whose nodes the ranks hold, if tokens are shared.
+        self.prefixes = prefixes
         # The shards of the fields with a known meaning, and which of those were not in the batch.
         self.fields: dict[str, Tensor] = {}
         self.added: set[str] = set()
@@ -110,6 +129,8 @@ class Shard:
         self.attention_calls = 0
         # Query-key pairs that this rank has computed, over all heads.
         self.pairs = 0
+        # The masks of its attention calls, each with its Ulysses size.
+        self.masks: set[tuple[Mask, int]] = set()
         self._wholes: list[tuple[Tensor, int, Tensor]] = []
         # What layer after layer asks for again: arguments that have been cut, and the last mask that was read.
         self.cut_arguments = WeakIdKeyDictionary()
@@ -117,7 +138,12 @@ class Shard:
 
     @cached_property
     def layout(self) -> Layout:
-        return self.settings.plan(self.documents, self.mesh.context_size)
+        return self.settings.plan(self.documents, self.mesh.context_size, self.prefixes)
+
+    @cached_property
+    def unshared(self) -> "Shard":
+        """The shard of the same documents in which every token has a slot of its own."""
+        return Shard(self.documents, self.settings, self.mesh, self.device, self.host) if self.prefixes else self
 
     @cached_property
     def slots(self) -> np.ndarray:
@@ -194,6 +220,8 @@ class Shard:
         self.attention_calls += 1
         options = {name: value for name, value in options.items() if value is not None}
         settings, layout = self.settings, self.layout
+        if self.prefixes and (options.get("dropout_p") or "attn_mask" in options or not self.prefixes.allow(visible)):
+            raise RuntimeError(f"Attention has gained dropout or another mask since its block was checked. {UNSHARE}")
         is_ordinary = layout.is_plain and settings.kernel == "auto" and options.keys() <= {"scale", "dropout_p"}
         if is_ordinary and visible in (Reach(), Reach(right=0)) and _torch_is_fused(q, k, v, options.get("dropout_p")):
             kernels_used(layout).add("torch")
@@ -203,6 +231,7 @@ class Shard:
                 return F.scaled_dot_product_attention(q, k, v, **options)
         ulysses_size = settings.ulysses_size_for(q.shape[1], k.shape[1], layout.size)
         if layout.size > 1:
+            self.masks.add((visible, ulysses_size))
             self.pairs += pairs_computed(layout, visible, q.shape[1], ulysses_size, self.rank)
         return hybrid_attention(
             q,

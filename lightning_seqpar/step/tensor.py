@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from lightning_seqpar.step.deferred import Deferred
 from lightning_seqpar.step.placement import Placement
 from lightning_seqpar.step.scope import in_backward, in_checkpoint
+from lightning_seqpar.step.shard import UNSHARE
 
 # By an operation's name: a function of that name, the torch function, and its arguments. It may return NotImplemented.
 Handler = Callable[[str, Callable, tuple, dict[str, Any]], Any]
@@ -191,6 +192,11 @@ def dense_rows(x: ShardedTensor) -> tuple[Placement, Tensor]:
     ) if deferred else compute()
 
 
+def separate_rows(placement: Placement, rows: Tensor) -> tuple[Placement, Tensor]:
+    """Dense rows in which each place has its own, for an operation that tells a shared token from its copies."""
+    return (placement.compacted, placement.select(rows)) if placement.is_shared else (placement, rows)
+
+
 def gather(x: Any, purpose: str = "a gather") -> Any:
     """The ordinary tensor that a sharded one stands for, on every rank. Anything else is returned as it is."""
     if not isinstance(x, ShardedTensor):
@@ -255,6 +261,8 @@ class ShardGradient(Tensor):
         if self.placement is None or self.rows is None or self.plain is not None:
             raise RuntimeError("This gradient of a sharded result cannot be read. Call `.clone()` on the result first.")
         placement, rows = self.placement, self.rows
+        if placement.is_shared:
+            raise RuntimeError(f"Only the sum of a token's gradients in all its documents is known. {UNSHARE}")
         if not placement.is_dense:
             placement, rows = placement.compacted, placement.select(rows)
         # Every rank's loss has sent its gradient to these rows.

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 import lightning.pytorch as pl
 import torch
@@ -221,9 +221,19 @@ class ChunkedLossMixin(_Mixin):
         whole = losses.whole_on_host(targets, shard, IGNORE_INDEX)
         return Scorer(logits, losses.without_padding(whole, shard)).loss(losses.loss_over(self.loss_settings(), shard))
 
-    def token_log_probs(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor:
-        """``[rows, length]``: the log-probability of each token's target, and 0 where there is none. Chunked."""
-        return token_log_probs(model, batch, self.loss_settings().options)
+    @overload
+    def token_log_probs(self, model: nn.Module, batch: Mapping[str, Any]) -> Tensor: ...
+
+    @overload
+    def token_log_probs(self, model: nn.Module, batch: Mapping[str, Any], *more: Mapping[str, Any]) -> Any: ...
+
+    def token_log_probs(self, model: nn.Module, batch: Mapping[str, Any], *more: Mapping[str, Any]) -> Any:
+        """``[rows, length]``: the log-probability of each token's target, and 0 where there is none. Chunked.
+
+        Several batches give a tuple. They run together, so a prompt that they have in common is computed once.
+        """
+        results = token_log_probs(model, [batch, *more], self.loss_settings().options)
+        return tuple(results) if more else results[0]
 
 
 class SequenceParallelMixin(ContextParallelAttentionMixin, ChunkedLossMixin):

@@ -17,6 +17,7 @@ class SequenceParallelMonitor(pl.Callback):
     """Logs these to the Trainer's loggers, each over the training batches since the last time:
 
     - `seqpar/tokens_per_second`: the whole job's, without padding.
+    - `seqpar/share_of_tokens_saved`: those that were not computed, because documents have a prefix in common.
     - `seqpar/peak_memory_bytes`: the highest rank's; on a CPU, its resident size.
     - `seqpar/work_imbalance`: the attention work of the busiest rank of a group over the group's mean.
     - `seqpar/bytes_sent`: by attention, per rank and batch.
@@ -33,7 +34,7 @@ class SequenceParallelMonitor(pl.Callback):
         self._reset()
 
     def _reset(self) -> None:
-        self._batches = self._tokens = self._pairs = self._sent = 0
+        self._batches = self._tokens = self._pairs = self._sent = self._attended = self._saved = 0
         self._seconds = self._waited = 0.0
 
     def _traffic(self, trainer: pl.Trainer) -> Traffic:
@@ -62,6 +63,8 @@ class SequenceParallelMonitor(pl.Callback):
         start, self._start = self._start, self._now(trainer, waits=is_due)
         self._tokens += run.latest_tokens
         self._pairs += run.latest_pairs
+        self._attended += run.latest_attended
+        self._saved += run.latest_saved
         self._seconds += self._start[0] - start[0]
         self._sent += self._start[1] - start[1]
         self._waited += self._start[2] - start[2]
@@ -76,11 +79,13 @@ class SequenceParallelMonitor(pl.Callback):
     def _log(self, trainer: pl.Trainer) -> None:
         mesh, device = mesh_of(trainer), trainer.strategy.root_device
         own = [self._tokens / self._seconds, _peak_memory(device), self._pairs, self._sent, self._waited]
+        own += [self._attended, self._saved]
         world = dist.group.WORLD if trainer.world_size > 1 else None
         gathered = raw_all_gather(torch.tensor([own], dtype=torch.float32, device=device), 0, world).cpu()
-        speed, memory, pairs, sent, waited = gathered.view(mesh.data_size, -1, len(own)).unbind(-1)
+        speed, memory, pairs, sent, waited, attended, saved = gathered.view(mesh.data_size, -1, len(own)).unbind(-1)
         metrics = {
             "tokens_per_second": speed[:, 0].sum(),
+            "share_of_tokens_saved": saved.sum() / attended.sum().clamp(min=1),
             "peak_memory_bytes": memory.max(),
             "work_imbalance": (pairs.amax(1) / pairs.mean(1)).nan_to_num(1.0).max(),
             "bytes_sent": sent.mean() / self._batches,

@@ -35,6 +35,7 @@ from lightning_seqpar.trainer.decisions import Decisions
 from lightning_seqpar.trainer.follower import Follower
 from lightning_seqpar.trainer.idle_ranks import FSDPCalls
 from lightning_seqpar.trainer.iterable_datasets import RowTally, has_stream
+from lightning_seqpar.trainer.plans_ahead import PlansAhead, next_batch
 from lightning_seqpar.trainer.precision import keep_rope_precise
 from lightning_seqpar.trainer.replicas import count_metrics_once, write_predictions_once
 from lightning_seqpar.trainer.results import ordinary_results, require_equal_results, whole_predictions
@@ -67,6 +68,9 @@ class TrainerRun:
         self._in_step = self._may_be_uneven = self._is_announced = self._uses_fsdp = False
         # The last step's real tokens in the whole batch, and the query-key pairs that this rank computed.
         self.latest_tokens = self.latest_pairs = 0
+        # Over its calls of attention: the real tokens, and those that a shared prefix has stood for.
+        self.latest_attended = self.latest_saved = 0
+        self._plans = PlansAhead()
 
         for name in (*(name for name in _STEPS if is_overridden(name, module, pl.LightningModule)), "predict_step"):
             self.swaps.wrap(module, self.call, name, method=name)
@@ -179,6 +183,7 @@ class TrainerRun:
                 if tally.batches == 1 and self.trainer.training:
                     tally.require_different()
             step = early or installation.new_step(self._host)
+            step.planned = self._plans.take() if self.trainer.training else {}
             step.is_training, step.is_grad_enabled = self.trainer.training, torch.is_grad_enabled()
             if self.strategy is not None and self.strategy.gradient_sync is not None and step.is_training:
                 step.reducing = self.strategy.gradient_sync.backward
@@ -220,6 +225,17 @@ class TrainerRun:
         installation.warn_of_memory(step)
         self.latest_tokens = sum(int(each.real.sum()) for each in {shard.documents for shard in shards or step.shards})
         self.latest_pairs = sum(shard.pairs for shard in shards)
+        self.latest_attended = sum(x.attention_calls * int(x.documents.real.sum()) for x in shards)
+        self.latest_saved = sum(x.attention_calls * len(x.prefixes.copies) for x in shards if x.prefixes)
+        self._plans.note(shards)
+
+    def plan_ahead(self) -> None:
+        """Call after a training batch, before the host waits for the device."""
+        strategy, mesh = self.strategy, self.mesh
+        if strategy is None or strategy.broadcast_batches or mesh.context_size <= strategy.settings.node_size:
+            return
+        if self.batch_spec == "auto" and (batch := next_batch(self.trainer, self.follower.read_ahead)) is not None:
+            self._plans.prepare(batch, mesh.context_size, mesh.context_rank)
 
     def _transfer(self, move: Callable, *args: Any, **kwargs: Any) -> Any:
         return transfer_batch(self.trainer, self._host, partial(move, *args, **kwargs))

@@ -80,6 +80,11 @@ class StepRunner(pl.Callback):
             self._run.start_loop()
 
     @override
+    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._run is not None:
+            self._run.plan_ahead()
+
+    @override
     def on_validation_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:
         if self._follower is not None and trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._follower.note_validation()

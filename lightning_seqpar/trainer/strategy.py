@@ -58,7 +58,8 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         activation_offload: What that keeps waits in host memory.
         optimizer_offload: FSDP's shards, their gradients and the optimizer stay on the host.
         tile_size: The tokens in a tile.
-        remove_padding: Join a padded batch into one packed row before sharding.
+        share_prefixes: Compute tokens that documents start with in common only once.
+        remove_padding: For a step that asks for shards, join a padded batch into one packed row first.
         verify: Check that each block treats every token by itself outside attention, and raise if one does not.
         kernel: The attention kernel's name, or "auto".
         broadcast_batches: Let one rank of each group read the data and send it to the others.
@@ -83,6 +84,7 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
         activation_offload: bool = False,
         optimizer_offload: bool = False,
         tile_size: int | Literal["auto"] = "auto",
+        share_prefixes: bool = True,
         remove_padding: bool = False,
         verify: bool = True,
         kernel: str = "auto",
@@ -97,6 +99,8 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
             layout,
             kernel,
             remove_padding,
+            pools_rows=True,
+            share_prefixes=share_prefixes,
             verify=verify,
             activation_checkpointing=activation_checkpointing,
             tile_size=tile_size,

@@ -28,7 +28,7 @@ def _is_plain(x: Any) -> bool:
     return type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided and not x.is_meta
 
 
-def source_of(hook: Any) -> str:
+def _source_of(hook: Any) -> str:
     return str(getattr(getattr(hook, "func", hook), "__module__", ""))
 
 
@@ -37,8 +37,16 @@ def observers(module: nn.Module) -> list[Any]:
     return [hook for name in _HOOKS for hook in vars(module)[name].values() if not _computes(hook, keeps_fsdp=True)]
 
 
+def watched_module(block: nn.Module) -> str | None:
+    """The name of a module inside the block that has a forward hook of the user's."""
+    for name, inner in block.named_modules():
+        if name and any(not _source_of(hook).startswith("transformers.") for hook in observers(inner)):
+            return name
+    return None
+
+
 def _computes(hook: Any, keeps_fsdp: bool) -> bool:
-    source = source_of(hook)
+    source = _source_of(hook)
     return keeps_fsdp if source.startswith("torch.distributed.fsdp") else source.partition(".")[0] in _COMPUTING_HOOKS
 
 

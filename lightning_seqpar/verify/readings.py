@@ -16,7 +16,7 @@ from lightning_seqpar.step.running import ShardingMismatchError
 from lightning_seqpar.verify.attention_calls import check_local_masks, compare_with_the_models_own
 from lightning_seqpar.verify.hints import explain, full_name
 from lightning_seqpar.verify.tokenwise import Axis, Difference, Form, Watcher, first_difference, token_axis
-from lightning_seqpar.verify.trial import Cut, Seen, Subject, Trace, run_trial
+from lightning_seqpar.verify.trial import Cut, Seen, Subject, Trace, pooled, run_trial
 
 # Readings that are tried before a module is given up on.
 _MOST_TRIES = 64
@@ -39,6 +39,8 @@ class Reading:
 
     cuts: dict[Path, Cut]
     form: Form
+    # Those of the call that it was settled on.
+    rows: int
     roles: list[Role]
     # Where the results, the inner modules' too, and what is left in arguments and attributes have their tokens.
     axes: dict[tuple, Axis]
@@ -48,11 +50,15 @@ class Reading:
     pools: bool
     changes_state: bool
     changes_arguments: bool
+    # A token's result follows from the cut arguments at that token and before it, with no noise and no side effect.
+    is_causal_function: bool
     # What shows that the module is not token-wise under this reading, and the short trial that it is from.
     difference: tuple[Difference, Trace] | None = None
     checked_length: int = 0
     # Known only under `activation_checkpointing`.
     checkpoints_itself: bool = False
+    # Whether it computes the same with all rows joined into one. Known once a call has had several.
+    ignores_rows: bool = False
 
     def is_checked_for(self, length: int) -> bool:
         return length <= _GROWTH * self.checked_length
@@ -119,17 +125,21 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
         ):
             raise Unshardable("it draws noise for its own tokens and those that it joins them with")
         has_mixers = any(length == few for _, length in short.mixers)
+        changes_state = short.changes_state or any(key[0] == "kept" for key in watcher.axes)
+        is_function = not (short.noise or short.mixers or short.pools or short.reads_batch or changes_state)
         found = Reading(
             cuts,
             form,
+            subject.rows,
             roles,
             watcher.axes,
             frozenset(short.noise & longer.noise),
             has_mixers,
             any(key[0] == "argument" for key in short.shapes),
             short.pools,
-            short.changes_state or any(key[0] == "kept" for key in watcher.axes),
+            changes_state,
             short.changes_arguments,
+            is_function and all(map(_is_causal, short.calls, roles)),
         )
         if (difference := first_difference(subject, short, longer, watcher.axes)) is None:
             return found
@@ -139,6 +149,34 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             break
     assert reading is not None
     return reading
+
+
+def _is_causal(call: Seen, role: Role) -> bool:
+    """Ranges of keys differ from batch to batch, so each call of the block looks at its own."""
+    visible = call.request.declared.reach or call.request.visible
+    is_plain = role == Role() and call.mask is None and not call.request.options.get("dropout_p")
+    return is_plain and (not isinstance(visible, Reach) or visible.right == 0)
+
+
+def ignores_rows(subject: Subject, reading: Reading) -> bool:
+    """Whether the module gives each token the same values when the rows are joined into one."""
+    if reading.shared_noise or reading.pools or not all(role.is_sharded for role in reading.roles):
+        return False
+    apart = run_trial(subject, reading.cuts, subject.counts[0])
+    try:
+        joined = run_trial(subject, reading.cuts, subject.counts[0], is_pooled=True)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    by_row = {key: axis for key, axis in reading.axes.items() if axis.dim and (axis.repeats, axis.extra) == (1, 0)}
+    apart.values = {
+        key: pooled(x, by_row[key].dim, subject.rows)
+        for key, x in apart.values.items()
+        if key in by_row and len(x) == subject.rows
+    }
+    fits = all(joined.shapes.get(key) == x.shape for key, x in apart.values.items())
+    return fits and not apart.reads_batch and first_difference(subject, apart, joined, reading.axes) is None
 
 
 def checkpoints_itself(subject: Subject, reading: Reading) -> bool:

@@ -96,8 +96,26 @@ def spread(count: int, length: int) -> np.ndarray:
     return np.arange(count) if count == length else (1 + np.arange(count) * (length - 3) // (count - 1)) % length
 
 
+def pooled(x: Tensor, dim: int, rows: int) -> Tensor:
+    """One row with the tokens of all ``rows``."""
+    by_row = x.movedim(dim, 1)
+    return by_row.expand(rows, *by_row.shape[1:]).flatten(0, 1)[None].movedim(1, dim)
+
+
 class _TrialShard(Picked):
     """What ``current_shard()`` is in a trial."""
+
+    # The module has asked for something of the batch that its arguments do not show.
+    has_read_batch = False
+
+    def __init__(self, parent: Shard, picks: np.ndarray, is_pooled: bool) -> None:
+        super().__init__(parent, picks)
+        if is_pooled:
+            vars(self).update(positions=pooled(self.positions, 1, len(self.valid)), valid=self.valid.view(1, -1))
+
+    def shard(self, x: Tensor, dim: int = 1, **options: Any) -> Tensor:
+        self.has_read_batch = True
+        return super().shard(x, dim, **options)
 
     # These two span all ranks, so their results do not depend on which tokens this one has.
     def gather(self, x: Tensor, dim: int = 1, **options: Any) -> Tensor:
@@ -141,6 +159,7 @@ class Trace:
     pools: bool = False
     changes_state: bool = False
     changes_arguments: bool = False
+    reads_batch: bool = False
     # With gradients on: attention, or a module that runs on whole documents, has run inside a checkpoint.
     is_checkpointed: bool = False
 
@@ -257,6 +276,7 @@ def run_trial(
     made_up: Callable[..., Tensor] = _made_up,
     mode: Any = None,
     with_grad: bool = False,
+    is_pooled: bool = False,
 ) -> Trace:
     """Run on ``count`` tokens, with the watched ones ``at`` these places. ``seed`` chooses the others."""
     few, length, device = subject.counts[0], subject.length, subject.shard.device
@@ -272,13 +292,14 @@ def run_trial(
             return copy_of_state(x)
         if path in cuts:
             x = cuts[path].apply(x, length, lambda part: made_up(part, cuts[path].dim, picks, at, seed, numbers[path]))
+            x = pooled(x, cuts[path].dim, subject.rows) if is_pooled else x
         elif isinstance(x, ShardedTensor):
             x = _noise(x.shape, x, 0)
         # The module may change an argument in place.
         x = x.detach().clone() if x.numel() <= 2**22 and mode is None else x.detach()
         return x.to(dtype) if dtype is not None and x.is_floating_point() and x.element_size() < 4 else x
 
-    trace, shard = Trace(count, subject.upcasts), _TrialShard(subject.shard, picks)
+    trace, shard = Trace(count, subject.upcasts), _TrialShard(subject.shard, picks, is_pooled)
     recorder = Recorder(shard, trace, keep, partial(on_attention, picks))
     outer = subject.scope
     step = Step(outer.step.mesh, outer.step.settings, outer.step.host, outer.step.overrides, is_grad_enabled=False)
@@ -300,7 +321,7 @@ def run_trial(
             result = subject.forward(*call[0], **call[1])
         # A tensor that was not there before may be a constant that is made at its first use.
         trace.changes_state = not marks.items() <= state_marks(subject.module).items()
-        trace.pools = shard.has_pooled
+        trace.pools, trace.reads_batch = shard.has_pooled, shard.has_read_batch
         trace.changes_arguments = _versions(given.values()) != versions
         for x in given.values():
             if any(id(each) not in held for each in tensors_in_state(x)):

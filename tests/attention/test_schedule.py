@@ -11,6 +11,7 @@ from lightning_seqpar.layout.ranges import mask_of
 from lightning_seqpar.layout.reach import Reach
 from tests import strategies
 from tests.attention import dense
+from tests.attention.replay import steps_of
 
 
 @given(strategies.rows, strategies.sizes, strategies.kinds, st.booleans(), strategies.windows)
@@ -19,16 +20,11 @@ def test_each_visible_pair_is_computed_once_and_no_idle_key_travels(rows, size, 
     schedules = [schedule(layout, Reach.of(is_causal, window), rank) for rank in range(size)]
     visible = torch.block_diag(*dense.visibility(rows, layout.length, is_causal=is_causal, window=window).int())
     computed = torch.zeros_like(visible)
-    for rank, own in enumerate(schedules):
+    tokens = torch.cat([layout.tokens(rank).flatten() for rank in range(size)])
+    for rank in range(size):
         queries = layout.tokens(rank).flatten()
-        steps = [(blocks, queries) for blocks in own.local_halves]
-        for index, step in enumerate(own.rounds):
-            sender = schedules[step.source].rounds[index]
-            assert (sender.to, sender.sent_tokens, sender.posted) == (rank, step.received_tokens, step.posted)
-            if step.received:
-                keys = layout.tokens(step.source).flatten()[sender.sent_slots(torch.device("cpu")).index]
-                assert visible[queries[queries >= 0]][:, keys].any(0).all()
-                steps.append((step.blocks, keys))
+        steps = [(blocks, tokens[slots]) for blocks, slots in steps_of(layout, Reach.of(is_causal, window), rank)]
+        assert all(visible[queries[queries >= 0]][:, keys].any(0).all() for _, keys in steps[2:])
         for blocks, keys in steps:
             for block in blocks:
                 computed[queries[block.queries, None], keys[block.keys]] += ~block.hidden("cpu")
@@ -48,7 +44,7 @@ def test_posted_transfers_stay_within_the_budget():
 def test_auto_follows_head_counts_and_stays_inside_a_node():
     assert choose_ulysses_size(32, 8, 8, 8) == 1
     assert choose_ulysses_size(32, 32, 8, 8) == 8
-    assert choose_ulysses_size(32, 8, 64, 8) == 8
+    assert choose_ulysses_size(32, 8, 16, 8) == choose_ulysses_size(32, 8, 64, 8) == 8
     assert choose_ulysses_size(9, 3, 2, 2) == 1
     assert choose_ulysses_size(8, 2, 4, 4, hybrid=True) == 2
 

@@ -87,3 +87,15 @@ def test_bad_plans_are_named(arguments, message):
 def test_a_tensor_of_another_length_is_refused():
     with pytest.raises(ValueError, match=r"\(1, 7\).*1 x 8"):
         plan_layout([[8]], 2).shard(torch.zeros(1, 7), 0)
+
+
+def test_over_nodes_few_documents_cross_between_them():
+    ends = np.cumsum(np.random.default_rng(0).lognormal(7.5, 1.6, 500).astype(int) + 1)
+    lengths = np.diff([0, *ends[ends < 2**20], 2**20])
+    layout = plan_layout([lengths], 64, node_size=8)
+    work = torch.from_numpy(np.concatenate([np.arange(length) + 1 for length in lengths]))
+    loads = torch.stack([layout.shard(work, rank, 0).sum() for rank in range(64)]).double()
+    assert loads.max() / loads.mean() <= 1.03
+    assert (
+        len(layout.merged(8).spans.rank) <= len(lengths) + 2 * 7 < len(plan_layout([lengths], 64).merged(8).spans.rank)
+    )

@@ -218,6 +218,21 @@ def test_plan_recommends_more_savings_for_less_memory(tmp_path, capsys):
     assert chosen == [(False, False), ("fast", False), ("lean", False), ("lean", True), None]
 
 
+def test_plan_prefers_one_flat_group_for_uneven_rows(tmp_path, capsys, monkeypatch):
+    transformers.LlamaConfig(num_key_value_heads=8).save_pretrained(tmp_path)
+    rows = [[131072], *[[2048] * 64] * 3]
+    monkeypatch.setattr("lightning_seqpar.recipes.data.packed_document_lengths", lambda *_, **__: rows)
+    main(["plan", str(tmp_path), "--devices=32", "--rows=4", "--data=unread"])
+    table, _, advice = capsys.readouterr().out.partition("trainer:")
+    waits = {
+        tuple(line[1:].split()[:4]): line.split()[-2]
+        for line in table.splitlines()[3:]
+        if line[:6].strip("* ").isdigit()
+    }
+    assert float(waits["4", "8", "1", "ring"]) > 3 and float(waits["1", "32", "1", "ring"]) < 1.05
+    assert yaml.safe_load(f"trainer:{advice}")["trainer"]["strategy"]["init_args"]["context_parallel_size"] == 32
+
+
 def bytes_counted(rows, ulysses_size, windows):
     layout, meter = plan_layout(rows, dist.get_world_size()), traffic(dist.group.WORLD)
     before = meter.bytes_sent

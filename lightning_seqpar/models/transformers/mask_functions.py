@@ -9,13 +9,14 @@ import numpy as np
 from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.ranges import Mask, mask_of
 from lightning_seqpar.layout.reach import Reach
+from lightning_seqpar.step.masks import LateMask
 from lightning_seqpar.step.scores import on_host
 
 # The first and the last key that each query sees, counted in its row. Both broadcast to [rows, length].
 _Keys = tuple[np.ndarray, np.ndarray]
 
 
-class MaskRecipe:
+class MaskRecipe(LateMask):
     """Takes the place of a mask, which would have the square of the length.
 
     It is not a dataclass, because FSDP's mixed precision copies those among a block's arguments.

@@ -13,6 +13,7 @@ from lightning_seqpar.distributed.collectives import raw_all_reduce
 from lightning_seqpar.layout.tree import leaves, map_tensors
 from lightning_seqpar.step.boundary import local_part, whole_shaped_output
 from lightning_seqpar.step.scope import WHOLE, Scope, active_scope, entered
+from lightning_seqpar.step.sharing import shard_for
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import gather, stand_in
 from lightning_seqpar.verify.isolation import isolated, stand_in_weights
@@ -75,8 +76,8 @@ def run_rotary(module: Any, forward: Callable, x: Tensor, position_ids: Tensor, 
         return forward(x, position_ids, *args, **kwargs)
     step, positions, shard = scope.step, position_ids, None
     is_per_token = position_ids.shape in (scope.text.shape, (1, scope.text.shape[1]))
-    if step.mesh.context is not None and scope.may_start_sharding and is_per_token:
-        shard = step.inner_shard(scope.text, x.device, is_row_free=True)
+    if scope.cuts_text and is_per_token:
+        shard = shard_for(scope, position_ids)
         x, positions = stand_in(x), local_part(position_ids, shard, 1)
     if not any(kind in str(module.rope_type) for kind in ("dynamic", "longrope")):
         tables = forward(x, positions, *args, **kwargs)

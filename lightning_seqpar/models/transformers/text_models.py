@@ -18,6 +18,7 @@ from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import map_tensors
 from lightning_seqpar.models.blocks import possible_blocks
 from lightning_seqpar.models.gathered import run_gathered
+from lightning_seqpar.models.shard_choice import with_pool
 from lightning_seqpar.models.transformers import positions
 from lightning_seqpar.models.transformers.anatomy import backbones, by_name, submodels
 from lightning_seqpar.models.transformers.attention_interface import our_attention, run_attention_module
@@ -26,9 +27,10 @@ from lightning_seqpar.models.transformers.inputs import CACHES, find_shard, loca
 from lightning_seqpar.step.boundary import local_part, meet, whole_shaped_output
 from lightning_seqpar.step.losses import loss_over
 from lightning_seqpar.step.running import ShardingMismatchError
-from lightning_seqpar.step.scope import WHOLE, Override, Scope, active_scope, entered, run_with
+from lightning_seqpar.step.scope import WHOLE, Override, Scope, active_scope, entered, overriding, run_with
 from lightning_seqpar.step.scores import LossSettings
 from lightning_seqpar.step.shard import Shard, WholeRows
+from lightning_seqpar.step.sharing import embed
 from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import ShardedTensor, gather
 from lightning_seqpar.step.wrappers import unwrapped
@@ -108,6 +110,7 @@ class TextModel:
         self.name = type(self.model).__name__
         self.accepted = inspect.signature(self.model.forward).parameters.keys()
         self.configs = [text.config for text in self.texts if text._can_set_attn_implementation()]
+        self.layers = [layer for text in self.texts for layer in _own_layers(text)]
         self.has_causal_loss = self.model.can_generate() and self.model.loss_function is ForCausalLMLoss
 
     @torch.compiler.disable
@@ -132,21 +135,20 @@ class TextModel:
             return run_with(WHOLE, forward, **map_tensors(inputs, gather))
         if inputs.get("encoder_hidden_states") is not None:
             return forward(**{**inputs, "use_cache": False})
-        return self._on_whole(scope, forward, inputs, tuple(tokens.shape[:2]))
+        return self._on_whole(scope, forward, inputs, tuple(tokens.shape[:2]), may_pool=scope.step.settings.pools_rows)
 
     def _on_shard(self, scope: Scope, shard: Shard, forward: Callable, inputs: dict[str, Any]) -> Any:
         assert shard.sequences is not None
         rows = WholeRows(shard.sequences, scope.step.mesh)
-        scope.step.inner_shards[shard.documents, shard.settings] = shard
+        scope.step.inner_shards[shard.documents, shard.settings, None] = shard
         try:
-            output = self._on_whole(
-                replace(scope, shard=rows), forward, whole_inputs(shard, inputs), shard.documents.shape
-            )
+            whole = whole_inputs(shard, inputs)
+            output = self._on_whole(replace(scope, shard=rows), forward, whole, shard.documents.shape, may_pool=False)
         finally:
             rows.forget_graphs()
         return map_tensors(output, partial(local_result, shard))
 
-    def _on_whole(self, scope: Scope, forward: Callable, inputs: dict[str, Any], shape: Any) -> Any:
+    def _on_whole(self, scope: Scope, forward: Callable, inputs: dict[str, Any], shape: Any, *, may_pool: bool) -> Any:
         step, rows = scope.step, self._batch_of(scope, inputs, shape)
         known = {} if rows is None else rows.known
         own = {key: gather(inputs[key]) for key in DESCRIBING if inputs.get(key) is not None}
@@ -176,10 +178,11 @@ class TextModel:
         kept = inputs.pop("logits_to_keep") if keeps_last and self.has_causal_loss else 0
         passed_along = frozenset(inputs.keys() - self.accepted)
         inner = replace(scope, text=documents, loss=loss_over(self.loss, rows, documents), passed_along=passed_along)
+        inner = with_pool(inner, inputs, self.layers) if may_pool else inner
         if step.mesh.context is not None:
-            meet(step.inner_shard(documents, _tokens(inputs).device, is_row_free=True), self.name)  # type: ignore[union-attr]
+            meet(inner.text_shard(_tokens(inputs).device), self.name)  # type: ignore[union-attr]
         calls = sum(shard.attention_calls for shard in step.local_shards)
-        with Swaps() as swaps, our_attention(self.configs), entered(inner):
+        with Swaps() as swaps, our_attention(self.configs), entered(inner), overriding(step):
             if self.has_causal_loss:
                 swaps.set(
                     self.model, "_loss_function", partial(causal_loss, inner, described.get("attention_mask"), shifted)
@@ -250,22 +253,24 @@ class Backbone:
             inputs["position_ids"] = documents.positions(tokens.device) + self.first_position
         if hasattr(self.model.config, "use_cache"):
             inputs["use_cache"] = False
-        with entered(replace(scope, text=documents, loss=None)):
+        scope, calls = replace(scope, text=documents), {x: x.attention_calls for x in scope.step.inner_shards.values()}
+        with entered(replace(scope, loss=None)):
             output = forward(**inputs)
-        return _sharded_output(scope, documents, output)
+        used = [shard for shard in scope.step.inner_shards.values() if shard.attention_calls > calls.get(shard, 0)]
+        return _sharded_output(scope, documents, used, output)
 
 
-def _sharded_output(scope: Scope, documents: Documents, output: Any) -> Any:
-    step, hidden = scope.step, output[0]
+def _sharded_output(scope: Scope, documents: Documents, used: list[Shard], output: Any) -> Any:
+    """``used`` are the shards that the layers have run on."""
+    hidden = output[0]
     if getattr(output, "router_logits", None):
         # A balance loss is a product of means over all tokens, which the shards' own losses do not add up to.
-        used = [shard for shard in step.inner_shards.values() if shard.documents is documents and shard.attention_calls]
         output.router_logits = map_tensors(output.router_logits, partial(_whole_router_logits, used))
 
     def sharded(x: Tensor) -> Tensor:
         if isinstance(x, ShardedTensor) or x.ndim != 3 or x.shape[:2] != documents.shape:
             return x
-        shard = step.inner_shard(documents, x.device, is_row_free=True)
+        shard = scope.text_shard(x.device, shares=False)
         is_local = shard.layout.size == 1 and shard.layout.keeps_shape
         return whole_shaped_output(x if is_local else local_part(x, shard, 1), shard, 0, 1)
 
@@ -281,22 +286,16 @@ def _sharded_output(scope: Scope, documents: Documents, output: Any) -> Any:
 def _whole_router_logits(shards: list[Shard], x: Tensor) -> Tensor:
     """transformers collects them with hooks inside the layers."""
     flat = gather(x).flatten(0, -2)
-    shard = next((shard for shard in reversed(shards) if len(flat) == shard.valid.numel()), None)
-    return gather(x) if shard is None or isinstance(x, ShardedTensor) else shard.gather(flat, 0)
+    fitting = [shard for shard in shards if len(flat) == shard.valid.numel() and not isinstance(x, ShardedTensor)]
+    if len(fitting) > 1:
+        raise NotImplementedError("`output_router_logits` needs all layers on one layout, and this model's are not.")
+    return fitting[0].gather(flat, 0) if fitting else gather(x)
 
 
 def _embedding(function: Callable, ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    scope = active_scope()
-    is_by_token = (
-        not kwargs.get("max_norm") and not kwargs.get("scale_grad_by_freq") and type(weight) in (Tensor, nn.Parameter)
-    )
-    if scope is None or scope.text is None or scope.step.mesh.context is None or not scope.may_start_sharding:
+    if kwargs.get("max_norm") or kwargs.get("scale_grad_by_freq") or type(weight) not in (Tensor, nn.Parameter):
         return function(ids, weight, *args, **kwargs)
-    if ids.shape != scope.text.shape or not is_by_token:
-        return function(ids, weight, *args, **kwargs)
-    shard = scope.step.inner_shard(scope.text, ids.device, is_row_free=True)
-    local = function(local_part(ids, shard, 1), weight, *args, **kwargs)
-    return whole_shaped_output(local, shard, 0, 1, with_padding=True)
+    return embed(lambda own: function(own, weight, *args, **kwargs), ids)
 
 
 TEXT_OVERRIDES: dict[Callable, Override] = {F.embedding: torch.compiler.disable(_embedding)}
