@@ -12,6 +12,8 @@ BENCHMARKS = {
     "attention": "attention.loopback",
     "slow-attention": "attention.slow_link",
     "plans": "plans.main",
+    "cluster": "cluster.main",
+    "sharing": "sharing.main",
     "loss": "loss.main",
     "slow-fit": "training.against_deepspeed",
     "overhead": "training.overhead",

@@ -85,7 +85,11 @@ def loopback():
 
 
 def slow_link():
-    for name, documents, target in (("one document", [LENGTH], 1.3), (f"{len(PACKED)} documents", PACKED, 3)):
+    # Nothing has been tuned to the rows after the first two.
+    rows = [[LENGTH], PACKED, *(log_normal_documents(LENGTH, 6, 1, seed) for seed in range(100, 105))]
+    for documents in rows:
+        name, target = f"{len(documents)} document(s)", 1.3 if len(documents) == 1 else 3
         seconds = ranks.run(2, compare, documents, (8, 8), 3, timeout=240)[0]
         show_times(f"Attention, {name}, emulated 400 Mbit/s", seconds)
         show("times the best peer", best_peer(seconds) / seconds["ours"], at_least=target)
+        show("share of the floor's speed", seconds["floor"] / seconds["ours"])
