@@ -34,10 +34,16 @@ def pytest_collection_modifyitems(items):
     """Of a test that the host runs too, the first and last case stand for all on the simulated device."""
     cases = defaultdict(list)
     for item in items:
-        if hasattr(item, "callspec") and item.callspec.params.get("_hardware") == "simulated":
-            cases[item.function].append(item)
-    for each in cases.values():
-        for item in each[1:-1]:
+        if hasattr(item, "callspec") and not item.get_closest_marker("exhaustive"):
+            cases[item.function, item.callspec.params.get("_hardware")].append(item)
+    for (_, hardware), each in cases.items():
+        is_abridged = each[0].get_closest_marker("abridged")
+        if hardware == "simulated":
+            left = each[:-1] if is_abridged else each[1:-1]
+        else:
+            # Every second case would be all of one parameter's value.
+            left = [item for at, item in enumerate(reversed(each)) if is_abridged and at.bit_count() % 2]
+        for item in left:
             item.add_marker("exhaustive")
 
 

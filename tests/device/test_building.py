@@ -94,6 +94,7 @@ def fit_mixed(model, strategy):
 
 @pytest.mark.also_simulated
 @pytest.mark.parametrize(("world", "strategy"), [(2, {"fsdp": True}), (4, {**TSP, "fsdp": True})])
+@pytest.mark.abridged
 def test_fsdp_rounds_only_what_autocast_would(world, strategy):
     model = {"tie_word_embeddings": True, "attention_bias": True}
     expected = ranks.run(world, fit_mixed, model, {**strategy, "fsdp": False})[0][0]

@@ -28,6 +28,7 @@ class Places(L.Callback):
     [(2, FAST | OFFLOAD), (2, LEAN | OFFLOAD | OPTIMIZER), (4, OPTIMIZER | {"tensor_parallel_size": 2})],
     ids=["fast", "lean, optimizer", "optimizer, tensor parallel"],
 )
+@pytest.mark.abridged
 def test_training_is_unchanged(world, strategy):
     model, callbacks = {"num_hidden_layers": 3}, [Places()] * ("fsdp" in strategy)
     options = {"model": model, "accumulate_grad_batches": 2, "callbacks": callbacks}
@@ -65,10 +66,10 @@ class Peaks(L.Callback):
 
 
 def bytes_for_each_token(layers, strategy):
-    peaks, batches = Peaks(), [tiny.collate(tiny.rows([64] * count)) for count in (16, 16, 16, 32)]
+    peaks, batches = Peaks(), [tiny.collate(tiny.rows([64] * count)) for count in (8, 8, 8, 16)]
     options = {"model": {"num_hidden_layers": layers}, "callbacks": [peaks], "records": False}
     fitting.fit_tiny([{key: x.pin_memory() for key, x in batch.items()} for batch in batches], strategy, **options)
-    return (peaks.peaks[3] - peaks.peaks[2]) / 512, peaks.waits.syncs
+    return (peaks.peaks[3] - peaks.peaks[2]) / 256, peaks.waits.syncs
 
 
 def test_memory_for_a_token_does_not_grow_with_depth():

@@ -79,6 +79,7 @@ def waits_in_a_step(name):
 
 
 @pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.abridged
 def test_the_host_waits_at_most_three_times(name):
     for syncs, pageable_uploads in ranks.run(4, waits_in_a_step, name):
         assert len(syncs) == SETUPS[name][0], syncs

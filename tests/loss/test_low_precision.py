@@ -58,6 +58,7 @@ def test_uncompiled(capability, rows, reduction, dtype, head):
 
 @needs_compiler
 @pytest.mark.parametrize("head", [HEADS[0], HEADS[3]])
+@pytest.mark.abridged
 def test_compiled(head):
     torch._dynamo.reset()
     with like_a_gpu(compile=torch.compile) as compiler:

@@ -78,6 +78,7 @@ def test_causal_family(family):
 
 @pytest.mark.parametrize("family", CAUSAL)
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
+@pytest.mark.abridged
 def test_no_false_alarm_on_a_fresh_model_in_bf16(family, precision):
     model = {"family": family, **CAUSAL[family], "initializer_range": 0.02}
     for result in ranks.run(2, fitting.fit_tiny, [tiny.collate(ROWS)], model=model, precision=precision):

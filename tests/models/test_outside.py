@@ -39,14 +39,14 @@ def fit(name, strategy="seqpar_ring", **options):
 
 
 @pytest.mark.parametrize("name", outside.CASES)
-def test_it_matches_itself_and_its_blocks_get_shards(name):
+@pytest.mark.parametrize("world", [pytest.param(2, marks=pytest.mark.exhaustive), 3])
+def test_it_matches_itself_and_its_blocks_get_shards(name, world):
     case = outside.build(name)
     expected = tiny.train(case.model, [case.batch], case.step)
-    for world in (2, 3):
-        results = ranks.run(world, fit, name)
-        tiny.assert_trained_alike(results, expected)
-        assert all(-(-case.length // world) in result["lengths"] for result in results)
-        assert all(case.length not in result["lengths"] for result in results)
+    results = ranks.run(world, fit, name)
+    tiny.assert_trained_alike(results, expected)
+    assert all(-(-case.length // world) in result["lengths"] for result in results)
+    assert all(case.length not in result["lengths"] for result in results)
 
 
 @pytest.mark.parametrize("name", outside.CASES)

@@ -41,6 +41,7 @@ MESHES = {
 
 @pytest.mark.parametrize("kind", [FAST, LEAN], ids=["fast", "lean"])
 @pytest.mark.parametrize("mesh", MESHES)
+@pytest.mark.abridged
 def test_on_every_mesh(mesh, kind):
     world, strategy = MESHES[mesh]
     size = 2 if "context_parallel_size" in strategy else 1
@@ -73,9 +74,9 @@ def test_other_libraries_models(name):
 
 def test_a_routers_balance_loss_covers_all_tiles():
     model = {"family": "mixtral", **CAUSAL["mixtral"], "output_router_logits": True, "router_aux_loss_coef": 0.5}
-    batch = tiny.collate(tiny.rows([83], [60]))
-    results = ranks.run(2, strictly, fitting.fit_tiny, [batch], LEAN, model=model)
-    tiny.assert_trained_alike(results, tiny.train(tiny.model(**model), [batch], stock_loss))
+    batches = [tiny.collate(tiny.rows([83], [60])), tiny.collate(tiny.rows([83], [60], [70]))]
+    results = ranks.run(2, strictly, fitting.fit_tiny, batches, LEAN, model=model)
+    tiny.assert_trained_alike(results, tiny.train(tiny.model(**model), batches, stock_loss))
 
 
 LORA_TARGETS = ["q_proj", "o_proj", "down_proj"]

@@ -128,6 +128,7 @@ def save_best(folder, strategy):
 
 @pytest.mark.parametrize("sharded", [False, True])
 @pytest.mark.also_simulated
+@pytest.mark.abridged
 def test_ranks_agree_on_the_best_checkpoint(tmp_path, sharded):
     paths = ranks.run(4, save_best, tmp_path, {**TP, "sharded_checkpoints": sharded})
     assert {str(path) for path in tmp_path.iterdir()} == {*paths, str(tmp_path / "last.ckpt")} and len(set(paths)) == 1
@@ -154,6 +155,7 @@ def save_wrapped(path, strategy):
 
 @pytest.mark.parametrize("strategy", [{}, {**TSP, "fsdp": True}])
 @pytest.mark.also_simulated
+@pytest.mark.abridged
 def test_the_file_has_the_plain_models_keys(tmp_path, strategy):
     saved, resumed = ranks.run(4, save_wrapped, tmp_path / "saved.ckpt", strategy)[0]
     model = Scheduled.load_from_checkpoint(tmp_path / "saved.ckpt", strict=True, map_location="cpu").model

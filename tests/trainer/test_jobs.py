@@ -50,6 +50,7 @@ def assert_trained(folder, *processes):
 
 
 @pytest.mark.parametrize("arguments", [["without-extras"], ["fsdp", "spawn"], ["plain", "fork"]])
+@pytest.mark.abridged
 def test_subprocess_spawn_and_fork(tmp_path, arguments):
     with started(tmp_path, *JOB, tmp_path, *arguments) as process:
         assert_trained(tmp_path, process)
@@ -107,6 +108,7 @@ def wait_for_the_end(folder):
         pytest.param("kill-1", marks=pytest.mark.exhaustive),
     ],
 )
+@pytest.mark.abridged
 def test_one_ranks_failure_ends_the_whole_job(tmp_path, mode):
     with started(tmp_path, *JOB, tmp_path, mode) as process:
         wait_for_training(tmp_path)

@@ -49,6 +49,7 @@ def data_size(world, strategy):
         (8, {**TSP, "context_parallel_size": 2, "fsdp": True, "fsdp_shard_size": 2}),
     ],
 )
+@pytest.mark.abridged
 def test_meshes_with_clipping_by_the_true_norm(world, strategy):
     size = data_size(world, strategy)
     for clip, options in ((None, {"checkpointing": "non-reentrant"}), (0.01, {"gradient_clip_val": 0.01})):
@@ -92,6 +93,7 @@ def fit_lora(strategy, targets, **options):
 
 @pytest.mark.parametrize("strategy", [TP, TSP, {**TP, "fsdp": True}, {**TSP, "fsdp": True}])
 @pytest.mark.also_simulated
+@pytest.mark.abridged
 def test_lora_with_accumulation(strategy):
     targets = ["q_proj", "o_proj", "down_proj", "lm_head"]
     results = ranks.run(4, fit_lora, strategy, targets, accumulate_grad_batches=2)
@@ -160,6 +162,7 @@ def fit_compiled(strategy):
 
 
 @pytest.mark.parametrize("strategy", [{}, {**TSP, "fsdp": True}])
+@pytest.mark.abridged
 def test_compiled_blocks(strategy):
     results = ranks.run(4 if strategy else 2, fit_compiled, strategy, timeout=240)
     tiny.assert_trained_alike(results, tiny.train(tiny.model(), [ROWS[:1]] * 2))

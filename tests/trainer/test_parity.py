@@ -28,6 +28,7 @@ def expected():
     ("world", "attention"),
     [(2, "ring"), (3, "ring"), (4, "ring"), (2, "ulysses"), (3, "ulysses"), (4, "ulysses"), (4, "hybrid")],
 )
+@pytest.mark.abridged
 def test_plain_packed_and_padded_batches(world, attention, layout):
     results = ranks.run(world, fitting.fit_tiny, BATCHES, {"attention": attention, "layout": layout})
     tiny.assert_trained_alike(results, expected())
@@ -112,6 +113,7 @@ def accumulated(steps, count, reduction="token"):
         (1, "auto", 4, True),
     ],
 )
+@pytest.mark.abridged
 def test_accumulation_with_uneven_counts_and_a_short_last_window(world, strategy, accumulate, sized, reduction):
     results = ranks.run(
         world,

@@ -105,6 +105,7 @@ def fit_seeded(*args, **kwargs):
     ],
 )
 @pytest.mark.parametrize("checkpointing", ["non-reentrant", "reentrant"])
+@pytest.mark.abridged
 def test_checkpointing_changes_no_gradient_under_dropout(model, strategy, checkpointing):
     expected = ranks.run(4, fit_seeded, BATCHES, strategy, model=model)[0]
     for module in (fitting.LanguageModel, Threaded):

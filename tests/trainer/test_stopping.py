@@ -84,6 +84,7 @@ def test_with_workers_and_twice_and_then_last(tmp_path):
 
 @pytest.mark.parametrize(("mesh", "validation"), [(DP2_CP2, 12), (DP2_CP2_FSDP, 5)])
 @pytest.mark.also_simulated
+@pytest.mark.abridged
 def test_in_validation_it_does_not_wait_and_the_resumed_run_validates(tmp_path, mesh, validation):
     def callbacks():
         return [WeightAveraging(), ModelCheckpoint(tmp_path / "best", monitor="val_loss")]
