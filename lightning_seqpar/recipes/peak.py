@@ -207,4 +207,5 @@ class Job:
         parts = q * (ring + 1) / 2
         sums = min(parts, q * 4 / computed + HELD_BYTES + q) + 4 * k
         exchanged = (self.ulysses > 1) * (3 * q + 2 * k)
-        return 3 * q + sums + exchanged + 2 * k * 2 * min(ring - 1, BUDGET)
+        # Under zigzag, the K/V that two ranks send each other add up to one and a half shards.
+        return 3 * q + sums + exchanged + 2 * k * 1.5 * min(ring - 1, BUDGET)

@@ -104,7 +104,11 @@ def defer(x: ShardedTensor, deferred: Deferred) -> ShardedTensor | None:
 
 def with_deferred(x: ShardedTensor, deferred: Deferred) -> ShardedTensor:
     x = x if x.parts.deferred is None else wrap(*dense_rows(x))
-    return from_parts(replace(x.parts, deferred=deferred, features=deferred.features), stored_rows(x))
+    parts = replace(x.parts, deferred=deferred, features=deferred.features)
+    if deferred.head is None and parts.placement.is_shared:
+        # More than a linear layer may draw noise, so each copy of a token runs through it.
+        parts = replace(parts, placement=replace(parts.placement, is_dense=False, is_shared=False))
+    return from_parts(parts, stored_rows(x))
 
 
 def linear_head(x: Tensor, weight: Tensor, bias: Tensor | None) -> Deferred:

@@ -123,7 +123,10 @@ def peaks(lengths, steps):
 
 def main():
     peer_forms = ["DeepSpeed, tiles of 128", "DeepSpeed, tiles of 128, reentrant"]
-    names, lengths = ["lean", "lean, Ulysses", "fast", "the model's own", *peer_forms], (16384, 32768)
+    names, lengths = (
+        ["lean", "lean, tiles of 512", "lean, Ulysses", "fast", "the model's own", *peer_forms],
+        (16384, 32768),
+    )
     found = ranks.run(2, with_steps, names, LLAMA, partial(peaks, lengths), timeout=3000)[0]
     vector = 4 * LLAMA["hidden_size"] / 2
     growth = {name: (high - low) / (lengths[1] - lengths[0]) / vector for name, (low, high) in found.items()}

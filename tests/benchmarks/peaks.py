@@ -100,22 +100,22 @@ def main():
     print("\n`plan`'s peak over the allocator's")
     nothing, fsdp, fast, lean, offload, optimizer = ladder()
     # None of these shapes has gone into the count.
-    mistral = sizes("mistral", 160, 640, 10, 2, 2, 3072, sliding_window=None)
-    qwen = sizes("qwen3", 64, 192, 8, 4, 7, 2048, head_dim=16)
-    tied = sizes("qwen2", 96, 512, 6, 2, 4, 6144, tie_word_embeddings=True)
-    multi_head = sizes("llama", 128, 344, 4, 4, 3, 256)
+    mistral = sizes("mistral", 192, 576, 6, 3, 3, 2048, sliding_window=None)
+    qwen = sizes("qwen3", 80, 320, 8, 2, 6, 4096, head_dim=16)
+    tied = sizes("qwen2", 112, 448, 14, 2, 5, 5120, tie_word_embeddings=True)
+    multi_head = sizes("llama", 96, 256, 6, 6, 4, 512)
     errors = []
     for model, mesh, precision, savings, length in (
-        (mistral, (2, 1, 1), "bf16-true", nothing, 1280),
-        (mistral, (3, 1, 1), "bf16-mixed", lean, 3840),
-        (mistral, (2, 1, 2), "32-true", offload, 2560),
-        (qwen, (2, 1, 1), "bf16-mixed", fsdp, 1024),
-        (qwen, (2, 1, 1), "32-true", fast, 2560),
-        (qwen, (4, 1, 2), "bf16-true", optimizer, 3584),
-        (tied, (2, 1, 1), "bf16-mixed", optimizer, 3584),
-        (tied, (2, 2, 1), "bf16-mixed", lean, 2048),
-        (multi_head, (4, 1, 1), "bf16-true", fast, 5120),
-        (multi_head, (2, 1, 2), "bf16-mixed", nothing, 1536),
+        (mistral, (2, 1, 1), "bf16-true", nothing, 1536),
+        (mistral, (3, 1, 1), "bf16-mixed", lean, 3456),
+        (mistral, (3, 1, 3), "32-true", offload, 2688),
+        (qwen, (2, 1, 1), "bf16-mixed", fsdp, 1280),
+        (qwen, (2, 1, 1), "32-true", fast, 2304),
+        (qwen, (4, 1, 2), "bf16-true", optimizer, 3072),
+        (tied, (2, 1, 1), "bf16-mixed", optimizer, 3072),
+        (tied, (2, 2, 1), "bf16-mixed", lean, 2304),
+        (multi_head, (4, 1, 1), "bf16-true", fast, 4608),
+        (multi_head, (2, 1, 2), "bf16-mixed", nothing, 1280),
     ):
         job = model, mesh, precision, savings, length
         errors.append(planned(*job, tile_size=TILE, loss=LossOptions(token_budget=CHUNK)) / measure(*job) - 1)

@@ -163,10 +163,11 @@ def test_rows_that_the_step_tells_apart_share_nothing(step):
 
 def losses_of_equal_rows(part):
     model = tiny.model(attention_dropout=0.5 * (part == "attention"))
-    if part == "second layer":
-        config = peft.LoraConfig(target_modules=["up_proj"], layers_to_transform=[1], lora_dropout=0.5)
-        config.init_lora_weights = False
-        model = peft.get_peft_model(model, config)
+    if part != "attention":
+        target = "lm_head" if part == "head" else "layers.1.mlp.up_proj"
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=[target], lora_dropout=0.5, init_lora_weights=False)
+        )
 
     class Keeping(fitting.Base):
         def training_step(self, batch, batch_idx):
@@ -178,7 +179,7 @@ def losses_of_equal_rows(part):
     return fit(module, [tiny.collate(tiny.rows([40]) * 2)])["saved"], module.kept
 
 
-@pytest.mark.parametrize(("part", "saved"), [("attention", 0), ("second layer", 0.25)])
+@pytest.mark.parametrize(("part", "saved"), [("attention", 0), ("second layer", 0.25), ("head", 0.5)])
 def test_from_the_first_dropout_on_each_copy_has_its_own_noise(part, saved):
     for share, (first, second) in ranks.run(2, losses_of_equal_rows, part):
         assert share == saved and (first != second)[5:-1].all()
@@ -229,6 +230,21 @@ def test_sums_and_metrics_count_every_copy():
     sums = torch.stack([model.model(ids[None]).last_hidden_state[0].sum(0) for row in rows for ids, _ in row])
     for result in ranks.run(2, fit_pooling, rows):
         tiny.assert_close(result, (sums, tiny.token_mean(model, [rows])))
+
+
+class Validating(fitting.Base):
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", self.model(**batch).loss, batch_size=1)
+
+
+def validate(rows):
+    trainer = fitting.trainer()
+    return trainer.validate(Validating(tiny.model()), iter([tiny.collate(rows)]), verbose=False)[0]["loss"]
+
+
+def test_in_inference_mode():
+    rows = forests.rows(3, 2)
+    tiny.assert_close(ranks.run(2, validate, rows), [tiny.token_mean(tiny.model(), [rows])] * 2)
 
 
 def reads_a_gradient(model, batch):
