@@ -28,7 +28,7 @@ IS_SIMULATED = False
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 # The most recently used last. A rank holds some hundred megabytes.
-_pools, _RANKS_KEPT = {}, 16 if DEVICE_TYPE == "cpu" else 8
+_pools, _RANKS_KEPT = {}, 16
 
 
 class RankError(Exception):
@@ -145,10 +145,7 @@ def _serve(rank, world_size, folder, pipe, is_simulated):
     backend = "gloo"
     if DEVICE_TYPE != "cpu":
         torch.accelerator.set_device_index(device())
-        if DEVICE_TYPE == "cuda" and torch.cuda.device_count() < world_size and not os.environ.get("GLOO"):
-            # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
-            os.environ.update(NCCL_HOSTID=f"{folder}-{rank}", NCCL_SOCKET_IFNAME="lo")
-        if "NCCL_HOSTID" in os.environ or torch.accelerator.device_count() >= world_size:
+        if torch.accelerator.device_count() >= world_size:
             backend = dist.get_default_backend_for_device(device())
     # Lightning binds an accelerator to the group too.
     bound = None if backend == "gloo" else device()

@@ -35,6 +35,7 @@ class TensorGroup:
             self.copied = x, ops.copy_to_tensor_group(x, self.group)
         return self.copied[1]
 
+    @torch.compiler.disable
     def gather_sequence(self, x: Tensor, *, sum_gradient: bool) -> Tensor:
         scope = active_scope()
         length = self.length if scope is None else scope.tensor_length
@@ -56,7 +57,7 @@ def wrap(module: nn.Module, wrapper: Callable, *arguments: Any) -> None:
 def _mark(*, is_lasting: bool = False, **changes: Any) -> None:
     """Tell dropout whether the activations from here on differ between the tensor ranks."""
     if (scope := active_scope()) is not None:
-        continue_in(replace(scope, **changes), is_lasting=is_lasting)
+        continue_in(replace(scope, **changes), is_lasting=is_lasting and not scope.is_in_block)
 
 
 def linear_on_part(module: nn.Linear, bias_share: float, forward: Callable, x: Tensor) -> Tensor:

@@ -80,7 +80,8 @@ def run_on_shard(
                 local[each] = split.split(local[each])
         elif isinstance(x, ShardedTensor) and each not in local:
             local[each] = gather(x, f"passing it to {name!r} whole")
-    inner = replace(scope, shard=shard, region=Region(shard, reading.roles, reading.shared_noise), loss=None)
+    region = Region(shard, reading.roles, reading.shared_noise)
+    inner = replace(scope, shard=shard, region=region, is_in_block=True, loss=None)
     if split is not None:
         inner = replace(inner, is_tensor_split=split.takes_split, tensor_length=length)
     local_call = rebuild(call, local)

@@ -93,6 +93,7 @@ class CheckpointedCall:
         self.tiling, self.path, self.sides, self.blocks_left = tiling, path, sides, blocks_left
         self.device, self.is_fast = scope.region.shard.device, scope.step.settings.activation_checkpointing == "fast"
         self.streams, (_, self.autocast) = ambient_state(self.device), autocast_state(self.device)
+        self.default_dtype = torch.get_default_dtype()
         self.state = copied(state_of(module)) if reading.changes_state and tiling.count == 1 else None
         self.collecting = collecting_modules(module) if tiling.count > 1 else {}
         spanning = [role for role in reading.roles if role.is_sharded]
@@ -143,6 +144,9 @@ class CheckpointedCall:
         with ExitStack() as stack:
             if self.call is None:
                 stack.enter_context(restoring_ambient(self.device))
+                # Under `bf16-true`, Lightning changes it for forward alone.
+                stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+                torch.set_default_dtype(self.default_dtype)
                 stack.enter_context(overriding(self.scope.step))
                 stack.enter_context(in_state(copied(self.state or {})))
             # The tiles' gradients would add up in 16 bits at a cast that autocast has cached.

@@ -125,6 +125,8 @@ class Scope:
     is_whole: bool = False
     # Inside a block or a model whose tensors are this rank's tokens.
     region: "Region | None" = None
+    # The region is one block's, so no change of scope outlasts the block.
+    is_in_block: bool = False
     # Inside a transformers text model: the documents of its call, and how its loss is reduced.
     text: Documents | None = None
     loss: "ModelLoss | None" = None

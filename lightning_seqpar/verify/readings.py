@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 
 from lightning_seqpar.layout.reach import Reach
 from lightning_seqpar.layout.tree import Path
@@ -181,7 +182,8 @@ def ignores_rows(subject: Subject, reading: Reading) -> bool:
 
 def checkpoints_itself(subject: Subject, reading: Reading) -> bool:
     """Whether the module's own activation checkpointing covers a call that spans tokens."""
-    with warnings.catch_warnings():
+    # A checkpoint around the module must not count what this trial saves.
+    with warnings.catch_warnings(), saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
         # Reentrant checkpointing warns of inputs without a gradient.
         warnings.simplefilter("ignore")
         return run_trial(subject, reading.cuts, subject.counts[0], lambda *_: None, with_grad=True).is_checkpointed

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from lightning_seqpar import SequenceParallelStrategy
 from lightning_seqpar.distributed.transfer import traffic
@@ -129,6 +131,24 @@ def test_a_block_that_cannot_be_tiled_is_named_and_stays_right(change, reason):
     tiny.assert_trained_alike(results, tiny.train(tiny.model(), EXPECTED))
     assert reason in results[0]["warnings"] and "layers.0" in results[0]["warnings"]
     assert results[0]["calls"] == len(BATCHES)
+
+
+class CheckpointedFromOutside(fitting.LanguageModel):
+    """As transformers 5.17 does it, and code that calls `checkpoint(block, x)`."""
+
+    def configure_model(self):
+        for layer in self.model.model.layers:
+            call = partial(type(layer).__call__, layer)
+            outer = {
+                "__call__": lambda _, *args, call=call, **kwargs: checkpoint(call, *args, use_reentrant=False, **kwargs)
+            }
+            layer.__class__ = type(type(layer).__name__, (type(layer),), outer)
+
+
+@pytest.mark.parametrize("strategy", [LEAN, {"tensor_parallel_size": 2, "tensor_sequence_parallel": True}])
+def test_a_checkpoint_around_a_blocks_call(strategy):
+    results = ranks.run(2, fitting.fit_tiny, BATCHES, strategy, module=CheckpointedFromOutside)
+    tiny.assert_trained_alike(results, tiny.train(tiny.model(), EXPECTED))
 
 
 class TwoBackwards(fitting.Base):
