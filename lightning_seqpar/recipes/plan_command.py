@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -77,21 +78,22 @@ def main(args: list[str]) -> None:
         f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in "
         f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
     )
-    anatomy, length = Anatomy.of(config, model.heads), max(map(sum, rows))
-    times = relative_times(anatomy, widths, found, length, node)
-    print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean  time")
-    for each, time in zip(found, times, strict=True):
+    # Only a causal language model's weights can be counted, and a plain list of meshes does without them.
+    anatomy = Anatomy.of(config, model.heads) if given.rows or given.memory else None
+    length = max(map(sum, rows))
+    times = relative_times(anatomy, widths, found, length, node) if anatomy and given.rows else []
+    print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean" + "  time" * bool(times))
+    for each, time in zip_longest(found, times):
         print(
             f"{'*' if each is chosen else ' '} {each.row}  {max(layout.local_length for layout in each.layouts):11,}  "
-            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}  {time:4.2f}"
+            f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}" + (f"  {time:4.2f}" if time else "")
         )
-    print(
-        "\nMB sent is attention's own traffic for one row, forward and backward. Time is a rough estimate for one row, "
-        "over the shortest. * is what `auto` picks."
-    )
-    if given.memory is None:
-        print("\nThe fastest should be this:\n" if given.rows else "")
-        print(_yaml(found[times.index(1)] if given.rows else chosen, Savings(), node, given.layout))
+    print("\nMB sent is attention's own traffic for one row, forward and backward. * is what `auto` picks.")
+    if anatomy is None:
+        print("\n" + _yaml(chosen, Savings(), node, given.layout))
+    elif given.memory is None:
+        print("Time is a rough estimate, over the shortest. The fastest should be this:\n")
+        print(_yaml(found[times.index(1)], Savings(), node, given.layout))
     elif best := advise(anatomy, widths, found, length, given.memory, node):
         print(_yaml(*best, node, given.layout) + f"\n  precision: {given.precision}")
     if given.plot:

@@ -233,6 +233,12 @@ def test_plan_prefers_one_flat_group_for_uneven_rows(tmp_path, capsys, monkeypat
     assert yaml.safe_load(f"trainer:{advice}")["trainer"]["strategy"]["init_args"]["context_parallel_size"] == 32
 
 
+def test_plan_lists_meshes_for_an_encoder(tmp_path, capsys):
+    transformers.ModernBertConfig().save_pretrained(tmp_path)
+    main(["plan", str(tmp_path), "--devices=4"])
+    assert "context_parallel_size: 4" in capsys.readouterr().out
+
+
 def bytes_counted(rows, ulysses_size, windows):
     layout, meter = plan_layout(rows, dist.get_world_size()), traffic(dist.group.WORLD)
     before = meter.bytes_sent

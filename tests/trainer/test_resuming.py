@@ -1,5 +1,8 @@
 """From a checkpoint of any moment, a run goes on as the unbroken one did."""
 
+import warnings
+from dataclasses import replace
+
 import lightning as L
 import pytest
 import torch
@@ -56,6 +59,7 @@ LOADERS = {
     "workers": lambda: DataLoader(samples(COUNT), 2, shuffle=True, **WORKERS),
     "persistent workers": lambda: DataLoader(samples(COUNT), 2, shuffle=True, persistent_workers=True, **WORKERS),
     "stateful": lambda: StatefulDataLoader(samples(COUNT), 2, shuffle=True),
+    "stateful workers": lambda: StatefulDataLoader(samples(COUNT), 2, shuffle=True, **WORKERS),
     "stream": lambda: DataLoader(Shuffled(), 2),
     "any iterable": lambda: type("Batches", (), {"__iter__": lambda _: iter(DataLoader(samples(COUNT), 2))})(),
 }
@@ -205,3 +209,36 @@ def test_an_unseeded_run_sees_each_sample_once_on_changing_data_and_batch_sizes(
             seen += own
         path = tmp_path / "stopped.ckpt"
     assert sorted(seen) == list(range(24)) != seen
+
+
+class InOneNode(Counts):
+    node_size = 2
+
+    def on_fit_start(self):
+        self.trainer.strategy.settings = replace(self.trainer.strategy.settings, node_size=self.node_size)
+        # Only its data matters here.
+        warnings.filterwarnings("ignore", "No attention was sharded")
+
+
+class OverNodes(InOneNode):
+    """The next batch is read and planned before its step."""
+
+    node_size = 1
+
+
+def resume_over_nodes(kind, folder):
+    saver, options = SavesEverywhere(folder, ["on_train_batch_end"]), {"kind_of_module": OverNodes}
+    unbroken = train({}, kind, callbacks=[saver], **options)
+    return (
+        train({}, kind, kind_of_module=InOneNode),
+        unbroken,
+        [train({}, kind, path, **options) for path in saver.saved[:2]],
+    )
+
+
+@pytest.mark.parametrize("kind", ["workers", "stateful workers"])
+def test_planning_ahead_changes_neither_the_order_nor_a_resume(kind, tmp_path):
+    for plain, unbroken, resumed in ranks.run(2, resume_over_nodes, kind, tmp_path):
+        assert unbroken[0] == plain[0]
+        for done, (seen, _, steps) in enumerate(resumed, 1):
+            assert seen[: COUNT - 2 * done] == plain[0][2 * done : COUNT] and steps == plain[2]
