@@ -28,7 +28,7 @@ IS_SIMULATED = False
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
 # The most recently used last. A rank holds some hundred megabytes.
-_pools, _RANKS_KEPT = {}, 16
+_pools, _RANKS_KEPT = {}, 28
 
 
 class RankError(Exception):

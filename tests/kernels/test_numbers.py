@@ -71,6 +71,7 @@ def test_random_blocks(name):
 
 
 @every_kernel
+@pytest.mark.abridged
 def test_more_blocks_than_a_launch_takes(name):
     assert_exact(name, [documents([1, 2, 1] * 350)], heads=2, kv_heads=1, size=8)
 
@@ -108,6 +109,7 @@ def test_portable_tiles_and_softcap(case, softcap):
 
 @pytest.mark.parametrize("case", ["three steps", "packed windows", "window longer than a strip", "shared queries"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.abridged
 def test_softcap_on_flex(case, dtype):
     tensors = inputs(STEPS[case], dtype)
     with device_for("flex") as device:

@@ -68,6 +68,7 @@ def test_compiled(head):
 
 @needs_compiler
 @pytest.mark.parametrize(("softcap", "smoothing"), [(30.0, 0.0), (None, 0.1)])
+@pytest.mark.abridged
 def test_a_compiled_pass_stores_nothing_as_large_as_the_logits(softcap, smoothing):
     torch._dynamo.reset()
     raw, top, head = torch.randn(64, 4096).bfloat16(), torch.ones(64, 1), Head(torch.empty(0), softcap=softcap)

@@ -33,6 +33,7 @@ def fit_variant(name, strategy):
 
 @pytest.mark.parametrize("strategy", [{}, {"fsdp": True}, TP])
 @pytest.mark.parametrize("name", ["scale", "softcap", "bias", "tied", "frozen", "lora"])
+@pytest.mark.abridged
 def test_the_models_own_head_is_honoured(name, strategy):
     tiny.assert_trained_alike(ranks.run(2, fit_variant, name, strategy), tiny.train(head_variant(name), [[ROWS]] * 2))
 

@@ -74,6 +74,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.exhaustive
 def test_doctor_fails_on_a_mismatch_and_on_devices_that_are_not_there(core, tmp_path):
     (tmp_path / "broken.py").write_text(BROKEN)
     result = core.run("broken.py", cwd=tmp_path)

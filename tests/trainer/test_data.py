@@ -43,6 +43,7 @@ def fit_samples(kind, strategy):
 
 
 @pytest.mark.parametrize("kind", ["in order", "shuffled", "own sampler"])
+@pytest.mark.abridged
 def test_samplers_follow_the_data_rank(kind):
     (a, steps), (b, _), (c, _), (d, _) = ranks.run(4, fit_samples, kind, DP2_CP2)
     assert a == b and c == d and steps == 2 * 8

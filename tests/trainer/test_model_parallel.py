@@ -68,6 +68,7 @@ def test_meshes_with_clipping_by_the_true_norm(world, strategy):
 
 @pytest.mark.parametrize("strategy", [TP, TSP])
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "phi3", "olmo2", "gpt_neox", "qwen2_moe", "deepseek_v3", "lfm2"])
+@pytest.mark.abridged
 def test_families_follow_their_own_plans(family, strategy):
     model = {"family": family, **CAUSAL[family]}
     if not tiny.model(**model).config.base_model_tp_plan:
@@ -107,6 +108,7 @@ class Adam(fitting.LanguageModel):
 
 @pytest.mark.parametrize("flavour", [{}, {"foreach": True}, {"fused": True}])
 @pytest.mark.parametrize("strategy", [TP, {**TSP, "fsdp": True}])
+@pytest.mark.abridged
 def test_adamw_flavours(strategy, flavour):
     model = tiny.model()
     expected = tiny.train(model, windows(1), optimizer=torch.optim.AdamW(model.parameters(), 1e-3, eps=1e-3), clip=1.0)

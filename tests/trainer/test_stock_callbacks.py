@@ -137,6 +137,7 @@ def run(strategy, name, folder):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("mesh", [CP2, DP2_CP2_FSDP], ids=["cp2", "dp2 x cp2, FSDP"])
 @pytest.mark.parametrize("name", RUNS)
+@pytest.mark.abridged
 def test_a_callback_does_what_it_does_in_one_process_or_is_refused_by_name(tmp_path, name, mesh):
     if (name, mesh[0]) in REFUSALS:
         assert_refused(mesh, REFUSALS[name, mesh[0]], run, name, tmp_path)
