@@ -27,8 +27,8 @@ IS_SIMULATED = False
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.preload"])
-# The most recently used last. A rank holds some hundred megabytes.
-_pools, _RANKS_KEPT = {}, 28
+# The most recently used last. A rank holds some hundred megabytes, on an accelerator of its memory too.
+_pools, _RANKS_KEPT = {}, 28 if DEVICE_TYPE == "cpu" else 8
 
 
 class RankError(Exception):

@@ -69,18 +69,17 @@ def main(args: list[str]) -> None:
         wanted = max(_SAMPLED_ROWS, given.rows or 0)
         rows = rows[:: max(1, len(rows) // wanted)][:wanted]
 
-    widths = PRECISIONS[given.precision]
+    widths, length = PRECISIONS[given.precision], max(map(sum, rows))
     found = list(options(model, rows, given.devices, node, given.layout, widths.computed, given.rows))
     ulysses = Settings(node_size=node).ulysses_size_for(model.heads.queries, model.heads.keys, given.devices)
     chosen = next(each for each in found if (each.context, each.ulysses) == (given.devices, ulysses))
     print(
         f"{config.model_type}: {model.layers.total()} attention layers, {model.heads.queries} query and "
-        f"{model.heads.keys} K/V heads. Rows of {max(map(sum, rows)):,} tokens in "
+        f"{model.heads.keys} K/V heads. Rows of {length:,} tokens in "
         f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
     )
     # Only a causal language model's weights can be counted, and a plain list of meshes does without them.
     anatomy = Anatomy.of(config, model.heads) if given.rows or given.memory else None
-    length = max(map(sum, rows))
     times = relative_times(anatomy, widths, found, length, node) if anatomy and given.rows else []
     print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean" + "  time" * bool(times))
     for each, time in zip_longest(found, times):

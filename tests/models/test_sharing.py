@@ -1,5 +1,6 @@
 """Common prefixes are computed once and padding never, with the results of each document run alone."""
 
+from dataclasses import replace
 from unittest import mock
 
 import lightning as L
@@ -295,7 +296,7 @@ def plans_in_steps():
     class Nodes(fitting.LanguageModel):
         def on_train_start(self):
             strategy = self.trainer.strategy
-            strategy.settings = Settings(**vars(strategy.settings) | {"node_size": 1})
+            strategy.settings = replace(strategy.settings, node_size=1)
 
         def training_step(self, batch, batch_idx):
             before, loss = len(planned), super().training_step(batch, batch_idx)

@@ -2,7 +2,6 @@
 
 import warnings
 from contextlib import ExitStack
-from functools import partial
 from unittest import mock
 
 import lightning as L
@@ -11,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from lightning_seqpar import SequenceParallelStrategy
 from lightning_seqpar.distributed.transfer import traffic
@@ -133,16 +133,17 @@ def test_a_block_that_cannot_be_tiled_is_named_and_stays_right(change, reason):
     assert results[0]["calls"] == len(BATCHES)
 
 
-class CheckpointedFromOutside(fitting.LanguageModel):
+class CheckpointedLayer(LlamaDecoderLayer):
     """As transformers 5.17 does it, and code that calls `checkpoint(block, x)`."""
 
+    def __call__(self, *args, **kwargs):
+        return checkpoint(super().__call__, *args, use_reentrant=False, **kwargs)
+
+
+class CheckpointedFromOutside(fitting.LanguageModel):
     def configure_model(self):
         for layer in self.model.model.layers:
-            call = partial(type(layer).__call__, layer)
-            outer = {
-                "__call__": lambda _, *args, call=call, **kwargs: checkpoint(call, *args, use_reentrant=False, **kwargs)
-            }
-            layer.__class__ = type(type(layer).__name__, (type(layer),), outer)
+            layer.__class__ = CheckpointedLayer
 
 
 @pytest.mark.parametrize("strategy", [LEAN, {"tensor_parallel_size": 2, "tensor_sequence_parallel": True}])

@@ -103,7 +103,6 @@ def test_resuming_on_another_mesh(tmp_path, saved_on, sharded):
     "strategy", [pytest.param(TSP, marks=pytest.mark.exhaustive), {"context_parallel_size": 2, "fsdp": True}]
 )
 @pytest.mark.also_simulated
-@pytest.mark.abridged
 def test_dropout_continues_on_the_same_mesh(tmp_path, strategy):
     unbroken = ranks.run(4, fit, strategy, folder=tmp_path, model=DROPOUT)[0]
     assert_continues(ranks.run(4, fit, strategy, ckpt_path=tmp_path / "step=2.ckpt", model=DROPOUT), unbroken)
