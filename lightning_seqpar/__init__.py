@@ -16,7 +16,7 @@ from lightning_seqpar.layout.batch import Field
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.planning import plan_layout
 from lightning_seqpar.model_parallel.tensor_plan import sum_over_tensor_group
-from lightning_seqpar.models.plan import Gather, Split, Stack, Whole
+from lightning_seqpar.models.plan import Convolution, Gather, Recurrence, Split, Stack, Whole
 from lightning_seqpar.rng.randomizer import Randomizer
 from lightning_seqpar.step.losses import chunked_cross_entropy
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
@@ -36,6 +36,7 @@ __all__ = [
     "Attention",
     "ChunkedLossMixin",
     "ContextParallelAttentionMixin",
+    "Convolution",
     "Field",
     "Gather",
     "Layout",
@@ -43,6 +44,7 @@ __all__ = [
     "Perplexity",
     "RNGSyncCallback",
     "Randomizer",
+    "Recurrence",
     "SequenceParallelMixin",
     "SequenceParallelMonitor",
     "SequenceParallelStrategy",

@@ -15,6 +15,7 @@ FOLDERS = [
     "rng",
     "kernels",
     "attention",
+    "mixing",
     "loss",
     "step",
     "verify",

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from lightning_seqpar.attention.head_exchange import head_shares, kv_head_order
 from lightning_seqpar.attention.schedule import schedule
-from lightning_seqpar.attention.ulysses import head_shares, kv_head_order
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach

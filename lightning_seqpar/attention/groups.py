@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from lightning_seqpar.attention.head_exchange import Shares, head_shares, kv_head_order
 from lightning_seqpar.attention.ring import Ring, ring_backward, ring_forward
-from lightning_seqpar.attention.ulysses import Exchange, Shares, head_shares, kv_head_order
+from lightning_seqpar.attention.ulysses import Exchange
 from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.kernels.sums import Gradients, Sum
 from lightning_seqpar.rng.seeds import derive_seed
@@ -147,7 +148,7 @@ def _backward(
 
 
 @contextmanager
-def _plain_torch(device: torch.device) -> Iterator[None]:
+def plain_torch(device: torch.device) -> Iterator[None]:
     """Kernels choose their own dtypes, and a torch function mode would only slow their many small calls down."""
     with torch.autocast(device.type, enabled=False), torch._C.DisableTorchFunction():
         yield
@@ -158,7 +159,7 @@ class _ByGroups(torch.autograd.Function):
     def forward(ctx: Any, call: _Groups, memo: Memo | None, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor) -> Tensor:
         # Saving what has arrived spares backward an all-to-all.
         exchanged: list[Tensor] | None = [] if memo is None and call.exchange.size > 1 else None
-        with _plain_torch(q.device):
+        with plain_torch(q.device):
             result = memo if memo is not None and memo.tensors else _forward(call, q, k, v, sinks, exchanged)
         out, *lses = result.tensors
         ctx.call, ctx.memo, ctx.rings, ctx.shapes = call, memo, result.rings, [x.shape for x in (q, k, v)]
@@ -173,7 +174,7 @@ class _ByGroups(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
         call, memo, rings, (sinks, *saved) = ctx.call, ctx.memo, ctx.rings, ctx.saved_tensors
-        with _plain_torch(dout.device):
+        with plain_torch(dout.device):
             dout = _dense_heads(dout)
             if memo is None:
                 lses, saved = saved[: len(rings)], saved[len(rings) :]
@@ -211,5 +212,5 @@ def attend_by_groups(
     """Attention on ``[slots, heads, size]`` tensors. ``ring`` spans all ranks."""
     wanted = wanted or -(-q.nbytes // GROUP_BYTES)
     groups = head_groups(q.shape[1], k.shape[1], ulysses_size, wanted, has_ring=ring.layout.size > ulysses_size)
-    call = _Groups(Exchange(ring, ulysses_size), groups, q.shape[1] // k.shape[1])
+    call = _Groups(Exchange(ring, ulysses_size, q.device), groups, q.shape[1] // k.shape[1])
     return _ByGroups.apply(call, memo, *map(_dense_heads, (q, k, v)), sinks)

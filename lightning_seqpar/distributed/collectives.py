@@ -58,11 +58,12 @@ def raw_reduce_scatter(x: Tensor, dim: int, group: Group) -> Tensor:
 
 
 def raw_all_to_all(x: Tensor, send_sizes: list[int], receive_sizes: list[int], group: ProcessGroup) -> Tensor:
-    """Send ``send_sizes[r]`` elements of the flat ``x`` to rank ``r``; return what arrives, in rank order."""
-    meter = traffic(group)
-    meter.bytes_sent += (x.numel() - send_sizes[group.rank()]) * x.element_size()
+    """Send ``send_sizes[r]`` rows of ``x`` to rank ``r``; return those that arrive, in rank order."""
+    meter, received = traffic(group), x.new_empty(sum(receive_sizes), *x.shape[1:])
+    meter.bytes_sent += (len(x) - send_sizes[group.rank()]) * x.shape[1:].numel() * x.element_size()
     with meter.waiting():
-        return _exchanged(x, (send_sizes, receive_sizes), group)
+        dist.all_to_all_single(received, x.detach().contiguous(), receive_sizes, send_sizes, group)
+    return received
 
 
 def gather_objects(value: Any, group: Group) -> list[Any]:
@@ -108,13 +109,6 @@ def all_gather(x: Tensor, dim: int, group: Group) -> Tensor:
     return paired(x, partial(raw_all_gather, dim=dim, group=group), partial(raw_reduce_scatter, dim=dim, group=group))
 
 
-def all_to_all(x: Tensor, send_sizes: list[int], receive_sizes: list[int], group: Group) -> Tensor:
-    """Send ``send_sizes[r]`` rows of ``x`` to rank ``r``; return those that arrive, in rank order."""
-    sizes = send_sizes, receive_sizes
-    return paired(x, *(partial(_exchanged, sizes=each, group=group) for each in (sizes, sizes[::-1])))
-
-
-def _exchanged(x: Tensor, sizes: tuple[list[int], ...], group: Group) -> Tensor:
-    received = x.new_empty(sum(sizes[1]), *x.shape[1:])
-    dist.all_to_all_single(received, x.detach().contiguous(), sizes[1], sizes[0], group)
-    return received
+def all_to_all(x: Tensor, send_sizes: list[int], receive_sizes: list[int], group: ProcessGroup) -> Tensor:
+    there = partial(raw_all_to_all, send_sizes=send_sizes, receive_sizes=receive_sizes, group=group)
+    return paired(x, there, partial(there, send_sizes=receive_sizes, receive_sizes=send_sizes))

@@ -1,7 +1,7 @@
 """The ways in which a module's arguments may run along the sequence, for the check to choose from."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,6 +22,10 @@ def argument_name(module: nn.Module, path: Path) -> str:
     return names[path[1]] if path[1] < len(names) else str(path[1])
 
 
+def by_name(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else dict(kwargs)
+
+
 def signature(found: Mapping[Path, Any], length: int) -> tuple:
     """All that the choices depend on. Calls with one signature read their arguments alike."""
     return tuple(
@@ -40,7 +44,9 @@ def signature(found: Mapping[Path, Any], length: int) -> tuple:
 def choices_for(
     found: Mapping[Path, Any], length: int, fixed: Mapping[Path, Cut | None], *, cuts_integers: bool
 ) -> list[Choice]:
-    """``fixed`` holds what is known already. Without ``cuts_integers``, those are first tried whole."""
+    """``fixed`` holds what is known already. Without ``cuts_integers``, those are first tried whole, unless
+    they are sharded already.
+    """
     groups: dict[Any, list[Path]] = {}
     for path, x in found.items():
         if isinstance(x, Tensor) and path not in fixed:
@@ -57,6 +63,6 @@ def _cuts(x: Tensor, length: int, cuts_integers: bool) -> tuple[Cut | None, ...]
     longer = [Cut(dim, rest) for dim in dims for rest in ("after", "before")]
     is_square = x.shape[-2:] == (length, length)
     is_integer = not x.is_floating_point() and not x.is_complex() and x.dtype != torch.bool
-    if is_square or (is_integer and not cuts_integers):
+    if is_square or (is_integer and not cuts_integers and not isinstance(x, ShardedTensor)):
         return None, *exact, *longer
     return *exact, None, *longer

@@ -2,11 +2,13 @@
 
 A block is token-wise up to its attention and after it. So each tile first runs as far as attention, which gives q, k
 and v. Attention then runs on the whole shard, and each tile runs again, to its end, with its part of the result. Each
-of these runs is one of torch's checkpoints, so backward recomputes one tile at a time.
+of these runs is one of torch's checkpoints, so backward recomputes one tile at a time. A mixer, such as a gated delta
+net, stands between the tiles as attention does.
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -20,20 +22,20 @@ from torch.utils.checkpoint import checkpoint
 from lightning_seqpar.attention.groups import Memo
 from lightning_seqpar.layout.tree import Path, copy_containers, leaves, rebuild, tensors
 from lightning_seqpar.models.tile_plan import collecting_modules
-from lightning_seqpar.models.tile_results import JoinedRequest, JoinedResult, collecting, report_collected
+from lightning_seqpar.models.tile_results import JoinedMixing, JoinedRequest, JoinedResult, collecting, report_collected
 from lightning_seqpar.rng.ambient import ambient_state, restoring_ambient, set_ambient_state
 from lightning_seqpar.step.deferred import autocast_state
 from lightning_seqpar.step.offload import Kept, Shelf
 from lightning_seqpar.step.region import Region
-from lightning_seqpar.step.requests import Request, Role
+from lightning_seqpar.step.requests import Mixing, Request, Role
 from lightning_seqpar.step.scope import Scope, Step, checkpoint_id, entered, overriding
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.tiles import Picked, Tiling, attach, edge
 from lightning_seqpar.verify.isolation import copied, in_state, state_of, with_weights
 from lightning_seqpar.verify.readings import Reading
 
-# Answers a block's n-th call of attention across the shards.
-Answer = Callable[[int, Request, Role], Tensor]
+# Answers a block's n-th call that spans the shards.
+Answer = Callable[[int, Request | Mixing], Any]
 
 
 class _AtAttention(BaseException):
@@ -48,7 +50,24 @@ class _Answered(Region):
 
     def attend_across(self, step: Step, request: Request, role: Role) -> Tensor:
         assert self.answer is not None
-        return self.answer(next(self._numbers), request, role)
+        return self.answer(next(self._numbers), request)
+
+    def mix(self, mixing: Mixing) -> Any:
+        assert self.answer is not None
+        return self.answer(next(self._numbers), mixing)
+
+
+class _Saving(torch.autograd.Function):
+    """Reading what this has saved starts the recomputation around it, which backward then need not repeat."""
+
+    @staticmethod
+    def forward(ctx: Any, first: Tensor, *others: Tensor) -> Tensor:
+        ctx.save_for_backward(first, *others)
+        return first.view_as(first)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
 @dataclass
@@ -63,15 +82,25 @@ class _KeptTensors:
 
 @dataclass(eq=False)
 class _Attended:
-    """What is known of one of the block's calls of attention."""
+    """What is known of one of the block's calls that span the shards."""
 
+    # None for a mixer.
+    role: Role | None
     memo: Memo
     # The ambient generators before and after it, as forward had them.
     streams_before: dict[str, Any] = field(default_factory=dict)
     streams_after: dict[str, Any] = field(default_factory=dict)
-    # In forward, the tiles of its result with their graph. Afterwards the result, if that is kept.
-    tiles: Callable[[int], Tensor] | None = None
-    result: Kept | None = None
+    # Its result without the tensors, and the paths to those.
+    template: Any = None
+    paths: list[Path] = field(default_factory=list)
+    # In forward, the tiles of those tensors with their graph. Afterwards the tensors, if they are kept.
+    tiles: list[Callable[[int], Tensor]] | None = None
+    results: list[Kept] | None = None
+    # A mixer's `_Saving` node, which must not be held from here: it leads back to this object.
+    saving: weakref.ref | None = None
+
+    def split(self, tiling: Tiling, results: Iterable[Tensor]) -> list[Callable[[int], Tensor]]:
+        return [tiling.split(x, 1) if self.role is None else tiling.split(x, 2, self.role.joint) for x in results]
 
 
 class CheckpointedCall:
@@ -96,8 +125,7 @@ class CheckpointedCall:
         self.default_dtype = torch.get_default_dtype()
         self.state = copied(state_of(module)) if reading.changes_state and tiling.count == 1 else None
         self.collecting = collecting_modules(module) if tiling.count > 1 else {}
-        spanning = [role for role in reading.roles if role.is_sharded]
-        self.attended = [_Attended(Memo(is_private=tiling.count > 1)) for _ in spanning]
+        self.attended = [_Attended(role, Memo(is_private=tiling.count > 1)) for role in reading.spanning]
         self.shelf = Shelf()
         # For forward only: the arguments as they were given, and the tiles of those that are cut.
         self.call: tuple | None = call
@@ -132,9 +160,9 @@ class CheckpointedCall:
             memo, attended.tiles = attended.memo, None
             if self.is_fast:
                 own = [Kept(self.shelf, x.detach()) for x in memo.tensors]
-                memo.tensors, kept = _KeptTensors(own), [*kept, *own, *filter(None, [attended.result])]
+                memo.tensors, kept = _KeptTensors(own), [*kept, *own, *(attended.results or ())]
             else:
-                memo.tensors, attended.result = (), None
+                memo.tensors, attended.results = (), None
         step = self.scope.step
         if step.settings.activation_offload and self.device.type != "cpu" and self.reading.spans_tokens:
             step.offloader.add(self.shelf, kept, self.blocks_left, step.settings.host_room)
@@ -164,7 +192,12 @@ class CheckpointedCall:
             # The step's log of scopes holds the region, and must not hold this call's tensors through it.
             region.answer = None
 
-    def _attend(self, number: int, request: Request, role: Role) -> Tensor:
+    def _attend(self, number: int, request: Request | Mixing) -> Any:
+        if isinstance(request, Mixing):
+            with entered(replace(self.scope, own_checkpoint=checkpoint_id(), is_tensor_split=request.is_tensor_split)):
+                return self.region.mix(request)
+        role = self.attended[number].role
+        assert role is not None
         options: dict[str, Any] = {"memo": self.attended[number].memo} if self.is_fast else {}
         if self.tiling.count > 1:
             options = {"memo": self.attended[number].memo, "head_groups": self.tiling.count}
@@ -182,9 +215,11 @@ class CheckpointedCall:
     def _run_tiles(self, found: dict[Path, Any]) -> Any:
         self.tiles = {path: self._split(path, found[path]) for path in self.reading.cuts}
         for number, attended in enumerate(self.attended):
-            result = _checkpointed(self._attend_on_tiles, number)
-            attended.tiles = self.tiling.split(result, 2, self._roles[number].joint)
-            attended.result = Kept(self.shelf, result) if torch.is_grad_enabled() else None
+            results = _checkpointed(self._attend_on_tiles, number)
+            attended.tiles = attended.split(self.tiling, results)
+            attended.results = [Kept(self.shelf, x) for x in results] if torch.is_grad_enabled() else None
+            if attended.role is None and results[0].requires_grad:
+                attended.saving = weakref.ref(results[0].grad_fn)
         output = JoinedResult(
             self.tiling, self.reading, found, self.region.shard.layout.local_rows, gives_split=self.sides[1]
         )
@@ -192,39 +227,44 @@ class CheckpointedCall:
             output.add(tile, *_checkpointed(self._run_tile, tile, None))
         return report_collected(self.collecting, output.result())
 
-    @property
-    def _roles(self) -> list[Role]:
-        return [role for role in self.reading.roles if role.is_sharded]
-
-    def _attend_on_tiles(self, number: int) -> Tensor:
+    def _attend_on_tiles(self, number: int) -> list[Tensor]:
+        attended = self.attended[number]
         with self._as_in_forward():
-            request = JoinedRequest(self.scope.step, self.tiling, self._roles[number])
+            role = attended.role
+            joined = JoinedMixing(self.tiling) if role is None else JoinedRequest(self.scope.step, self.tiling, role)
             for tile in range(self.tiling.count):
-                request.add(tile, *_checkpointed(self._run_tile, tile, number))
-            attended = self.attended[number]
+                joined.add(tile, *_checkpointed(self._run_tile, tile, number))
             attended.streams_before = attended.streams_before or ambient_state(self.device)
             set_ambient_state(attended.streams_before, self.device)
-            result = self._attend(number, *request.result())
+            result = self._attend(number, joined.result())
             attended.streams_after = attended.streams_after or ambient_state(self.device)
-            return result
+        found = {path: x for path, x in leaves(result) if isinstance(x, Tensor)}
+        attended.template, attended.paths = rebuild(result, dict.fromkeys(found)), list(found)
+        first, *others = found.values()
+        return [first if role else _Saving.apply(first, *others), *others]
 
-    def _tile_of_result(self, number: int, tile: int) -> Tensor:
+    def _tile_of_result(self, number: int, tile: int) -> Any:
         attended = self.attended[number]
-        if attended.tiles is None:
-            if attended.result is None:
-                # With gradients on, so that a compiled block runs the code that it ran in forward.
-                with saved_tensors_hooks(lambda _: None, torch.as_tensor):
-                    attended.result = Kept(self.shelf, self._attend_on_tiles(number))
-            return self.tiling.split(attended.result.get(), 2, self._roles[number].joint)(tile)
-        return attended.tiles(tile)
+        tiles = attended.tiles
+        if tiles is None:
+            attended.results = attended.results or [Kept(self.shelf, x) for x in self._recomputed(number)]
+            tiles = attended.split(self.tiling, (kept.get() for kept in attended.results))
+        return rebuild(attended.template, {path: take(tile) for path, take in zip(attended.paths, tiles, strict=True)})
+
+    def _recomputed(self, number: int) -> Iterable[Tensor]:
+        if (saving := self.attended[number].saving) and (node := saving()) is not None:
+            return node.saved_tensors
+        # With gradients on, so that a compiled block runs the code that it ran in forward.
+        with saved_tensors_hooks(lambda _: None, torch.as_tensor):
+            return self._attend_on_tiles(number)
 
     def _run_tile(self, tile: int, stop: int | None) -> tuple:
-        """Run up to the call of attention with the number ``stop``, or to the end."""
+        """Run up to the spanning call with the number ``stop``, or to the end."""
         shard, reached = Picked(self.region.shard, self.tiling.picks(tile)), []
         with self._as_in_forward():
             results = [self._tile_of_result(number, tile) for number in range(len(self.attended[:stop]))]
 
-            def answer(number: int, request: Request, role: Role) -> Tensor:
+            def answer(number: int, request: Request | Mixing) -> Any:
                 if number == stop:
                     reached.append(request)
                     raise _AtAttention

@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, get_args
 
 from torch import nn
 
@@ -14,12 +14,23 @@ from lightning_seqpar.distributed.mesh import Mesh
 from lightning_seqpar.layout.host import HostCopies
 from lightning_seqpar.models.around import call_inside
 from lightning_seqpar.models.blocks import install_blocks
-from lightning_seqpar.models.gathered import run_gathered
+from lightning_seqpar.models.declared import Convolved, Recurring
+from lightning_seqpar.models.gathered import Gathered
 from lightning_seqpar.models.heads import HeadSettings, install_heads
 from lightning_seqpar.models.litgpt_attention import adapt_litgpt
 from lightning_seqpar.models.names import called_models, match_modules
 from lightning_seqpar.models.norms import install_norms
-from lightning_seqpar.models.plan import Gather, PlanEntry, Split, Stack, Whole, gather_output, run_split
+from lightning_seqpar.models.plan import (
+    Convolution,
+    Gather,
+    PlanEntry,
+    Recurrence,
+    Split,
+    Stack,
+    Whole,
+    gather_output,
+    run_split,
+)
 from lightning_seqpar.models.step_models import StepModel
 from lightning_seqpar.models.torch_modules import ATTENTION_OVERRIDES, adapt_torch_modules
 from lightning_seqpar.step.noise import NOISE_OVERRIDES
@@ -72,13 +83,12 @@ class Installation:
     def __post_init__(self) -> None:
         root, swaps = self.root, self.swaps
         self._models = list(called_models(root))
-        self._warned = self._warned_of_checkpointing = False
+        self._warned = self._warned_of_checkpointing = self._warned_of_gathering = False
         self.overrides: dict[Callable, Override] = ATTENTION_OVERRIDES | NOISE_OVERRIDES | BACKWARD_OVERRIDES
         entries = list(match_modules(root, self.plan, "context_parallel_plan()"))
         if unknown := [entry for _, _, entry in entries if not isinstance(entry, PlanEntry)]:
-            raise TypeError(
-                f"`context_parallel_plan()` maps to Attention, Stack, Split, Gather or Whole, not to {unknown[0]!r}."
-            )
+            kinds = ", ".join(kind.__name__ for kind in get_args(PlanEntry))
+            raise TypeError(f"`context_parallel_plan()` maps to one of {kinds}, not to {unknown[0]!r}.")
         has_fsdp = bool(fsdp_modules(root))
         self.mesh = replace(self.mesh, frees_weights=has_fsdp or self.updates_in_step)
 
@@ -91,7 +101,11 @@ class Installation:
                 swaps.wrap(module, run_with, {"declared": entry})
         for name, module, entry in entries:
             if isinstance(entry, Gather) and entry.at == "module":
-                swaps.wrap(module, run_gathered, name, entry.dim)
+                swaps.wrap(module, Gathered(name, entry.dim).run)
+            elif isinstance(entry, Convolution):
+                swaps.wrap(module, Convolved(name, entry, module).run)
+            elif isinstance(entry, Recurrence):
+                swaps.wrap(module, Recurring(name, entry, module).run)
         text_modules = self._adapt_transformers(masks)
         if masks:
             is_causal, window = min(masks, key=lambda mask: (mask[1] is not None, mask[0]))
@@ -158,6 +172,9 @@ class Installation:
 
     def warn_of_memory(self, step: Step) -> None:
         self._warn_of_whole_activations(step)
+        if step.gathered and not self._warned_of_gathering:
+            self._warned_of_gathering = True
+            self._warn(step.gathered[0])
         if not self.settings.activation_checkpointing or not step.is_grad_enabled or not step.ran_model:
             return
         messages = step.shortfalls or [_NO_BLOCK] * (not step.has_checkpointed)

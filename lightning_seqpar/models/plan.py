@@ -1,6 +1,6 @@
 """``context_parallel_plan()``: what a module's author knows and its tensors do not show."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -61,8 +61,8 @@ class Gather:
 
     Args:
         dim: The sequence dimension.
-        at: ``"module"`` runs it on each whole document and shards its result again, as a convolution or recurrence
-            needs. ``"output"`` runs it on the shard and ends sharding there.
+        at: ``"module"`` runs it on each whole document and shards its result again, which suits any mixer of
+            tokens but does not scale. ``"output"`` runs it on the shard and ends sharding there.
     """
 
     dim: int = 1
@@ -73,11 +73,56 @@ class Gather:
 
 
 @dataclass(frozen=True)
+class Convolution:
+    """This module is a causal convolution: a token's result reads only itself and a few tokens before it.
+
+    Args:
+        dim: The sequence dimension of its input and output.
+        width: How many tokens a result reads, its own included. By default, what the ``Conv1d`` layers in it add up to.
+    """
+
+    dim: int = 2
+    width: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.width is not None and self.width < 1:
+            raise ValueError(f"`Convolution(width={self.width})` must be at least 1.")
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """This module is a causal recurrence whose heads do not read each other. It must accept any number of heads.
+
+    Args:
+        dim: The sequence dimension of its per-token arguments and of its output.
+        head_dim: Their dimension of heads, or of channels. An argument with fewer has one for each group of neighbours.
+        shared: The per-token arguments that have no heads.
+        per_head: The arguments, parameters and buffers that have a value for each head along dimension 0.
+        offsets: A keyword that takes where the documents start in one row, and where the last ends, if it has one.
+    """
+
+    dim: int = 1
+    head_dim: int = 2
+    shared: Sequence[str] = ()
+    per_head: Sequence[str] = ()
+    offsets: str | None = None
+
+    def __post_init__(self) -> None:
+        if min(self.dim, self.head_dim) < 0 or self.head_dim in (int(self.dim == 0), self.dim):
+            raise ValueError(
+                f"`Recurrence(dim={self.dim}, head_dim={self.head_dim})` needs rows, sequence and heads in three "
+                "different dimensions, counted from 0."
+            )
+        if isinstance(self.shared, str) or isinstance(self.per_head, str):
+            raise TypeError("`Recurrence` takes lists of names for `shared` and `per_head`.")
+
+
+@dataclass(frozen=True)
 class Whole:
     """Nothing in this module is sharded, so it runs as it is on every rank: a vision tower, a text encoder."""
 
 
-PlanEntry = Attention | Stack | Split | Gather | Whole
+PlanEntry = Attention | Stack | Split | Convolution | Recurrence | Gather | Whole
 
 
 @torch.compiler.disable

@@ -52,7 +52,6 @@ def _obstacle(module: nn.Module, reading: Reading) -> str | None:
         return f"{plain_name(name) or 'the wrapped block'!r} in it has a forward hook, which would see only tiles"
     obstacles = {
         "it is not token-wise": reading.difference is not None,
-        "a module in it runs on whole documents": reading.has_mixers,
         "it computes something over whole sequences": reading.pools,
         "it changes its buffers or attributes": reading.changes_state,
         "it leaves tensors in its arguments": reading.writes_arguments,

@@ -1,4 +1,4 @@
-"""Joining what a block gives for each tile: its call of attention, its result, and what hooks collect inside it."""
+"""Joining what a block gives for each tile: its calls that span tokens, its result, and what hooks collect."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lightning_seqpar.layout.tree import Path, copy_containers, first_float, leaves
 from lightning_seqpar.step.deferred import autocast_state
 from lightning_seqpar.step.region import compare_later
-from lightning_seqpar.step.requests import Request, Role
+from lightning_seqpar.step.requests import Mixing, Request, Role
 from lightning_seqpar.step.scope import Step
 from lightning_seqpar.step.shard import Shard
 from lightning_seqpar.step.tiles import Join, Tiling
@@ -41,12 +41,26 @@ class JoinedRequest:
             empty = request.q.new_empty(0)
             self.first = replace(request, q=empty, k=empty, v=empty, mask=mask, run_locally=empty.clone)
 
-    def result(self) -> tuple[Request, Role]:
+    def result(self) -> Request:
         q, k, v = (join.result().transpose(1, 2) for join in self.joins)
         has_key_mask = self.first.mask is not None and self.role.mask == "keys"
-        return replace(
-            self.first, q=q, k=k, v=v, mask=self.mask.result() if has_key_mask else self.first.mask
-        ), self.role
+        return replace(self.first, q=q, k=k, v=v, mask=self.mask.result() if has_key_mask else self.first.mask)
+
+
+class JoinedMixing:
+    def __init__(self, tiling: Tiling) -> None:
+        self.tiling = tiling
+
+    def add(self, tile: int, mixing: Mixing, shard: Shard) -> None:
+        if not tile:
+            self.first, self.joins = replace(mixing, tokens={}), {path: Join(self.tiling, 1) for path in mixing.tokens}
+        # An argument that the block leaves whole, and so does not read, may be as long as some tiles.
+        self.joins = {path: join for path, join in self.joins.items() if path in mixing.tokens}
+        for path, join in self.joins.items():
+            join.add(tile, mixing.tokens[path])
+
+    def result(self) -> Mixing:
+        return replace(self.first, tokens={path: join.result() for path, join in self.joins.items()})
 
 
 class JoinedResult:

@@ -1,6 +1,6 @@
 """A region: one call of a block or a model on this rank's tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,7 +11,7 @@ from lightning_seqpar.layout.reach import Reach
 from lightning_seqpar.step.joint import attend_jointly
 from lightning_seqpar.step.masks import describe, differs_from, read_mask, telling_queries
 from lightning_seqpar.step.noise import Draw
-from lightning_seqpar.step.requests import Request, Role
+from lightning_seqpar.step.requests import Mixing, Request, Role
 from lightning_seqpar.step.scope import Step, in_backward
 from lightning_seqpar.step.shard import Shard
 
@@ -56,9 +56,9 @@ class Region:
             )
         return next(iter(known))
 
-    def mix(self, name: str, run: Callable[[], Any], run_on: Callable[[int], Any], tokens: Tensor, dim: int) -> Any:
-        """The result of a module that runs on whole documents."""
-        return run()
+    def mix(self, mixing: Mixing) -> Any:
+        self.shard.attention_calls += 1
+        return mixing.run(self.shard, mixing.tokens)
 
     def replace_noise(self, draw: Draw) -> Tensor | None:
         return None

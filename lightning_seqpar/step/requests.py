@@ -1,4 +1,4 @@
-"""One call of attention, as a model makes it and as the plan describes it."""
+"""One call that spans tokens, as a model makes it and as the plan describes it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -8,6 +8,8 @@ from torch import Tensor
 
 from lightning_seqpar.layout.ranges import Mask
 from lightning_seqpar.layout.reach import Reach, Window
+from lightning_seqpar.layout.tree import Path
+from lightning_seqpar.step.shard import Shard
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,19 @@ class Request:
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Request":
         return replace(self, q=function(self.q), k=function(self.k), v=function(self.v))
+
+
+@dataclass(frozen=True)
+class Mixing:
+    """One call that mixes tokens in another way than dense attention does."""
+
+    name: str
+    # ``[rows, tokens, ...]``, as are all tensors in the result.
+    tokens: dict[Path, Tensor]
+    # Makes the call on the tokens of any shard.
+    run: Callable[[Shard, dict[Path, Tensor]], Any]
+    # That of the scope in which it was made.
+    is_tensor_split: bool = False
 
 
 @dataclass(frozen=True)

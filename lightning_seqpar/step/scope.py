@@ -60,6 +60,8 @@ class Step:
     mask_faults: list[tuple[Tensor, str]] = field(default_factory=list)
     # Why blocks were not sharded, for the warning.
     obstacles: list[str] = field(default_factory=list)
+    # A warning for each module that has run on whole documents which are cut.
+    gathered: list[str] = field(default_factory=list)
     # Whether `activation_checkpointing` has been applied to a block, and where it has fallen short.
     has_checkpointed: bool = False
     shortfalls: list[str] = field(default_factory=list)

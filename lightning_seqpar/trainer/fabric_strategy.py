@@ -44,7 +44,7 @@ class FabricStrategy(DataRanks, private.FabricDDPBase):
     The arguments are those of the Trainer's strategy, and these two in place of the LightningModule's methods:
 
     Args:
-        context_parallel_plan: Module patterns to Attention, Stack, Split, Gather or Whole. Names start with ``model.``.
+        context_parallel_plan: Module patterns to entries such as ``Attention``. Names start with ``model.``.
         tensor_parallel_plan: Module patterns to styles such as ``"colwise"``, named likewise.
     """
 

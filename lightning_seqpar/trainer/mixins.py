@@ -103,7 +103,7 @@ class ContextParallelAttentionMixin(_Mixin):
     batch_spec: BatchSpec = "auto"
 
     def context_parallel_plan(self) -> Mapping[str, PlanEntry] | None:
-        """For models that do not show everything: module patterns to Attention, Stack, Split, Gather or Whole."""
+        """For models that do not show everything: module patterns to entries such as `Attention` or `Stack`."""
         return None
 
     def tensor_parallel_plan(self) -> Mapping[str, Any] | None:

@@ -60,7 +60,8 @@ def _cause(
         dim = 2 if isinstance(module, nn.modules.conv._ConvNd) else int(bool(module.batch_first))
         return (
             f"It mixes tokens along the sequence, and would restart at each shard's edge. Add `{{{shown}: "
-            f"Gather(dim={dim})}}`, or the module around it, to `context_parallel_plan()`. "
+            f"Gather(dim={dim})}}`, or the module around it, to `context_parallel_plan()`. If it is causal, "
+            "`Convolution()` or `Recurrence()` costs less. "
         )
     if mixes:
         return (

@@ -4,7 +4,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum
 from types import ModuleType
 from typing import Any
@@ -126,17 +126,31 @@ def in_state(state: State) -> Iterator[None]:
 
 
 @contextmanager
-def with_weights(root: nn.Module, weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """The module has ``weights`` in place of some parameters."""
-    stores = [module._parameters for module in root.modules()] if weights else []
-    replaced: list[tuple[Any, str, Any]] = [(s, key, x) for s in stores for key, x in s.items() if x in weights]
-    for store, key, x in replaced:
-        store[key] = weights[x]
+def _replacing(entries: list[tuple[Any, str, Tensor]]) -> Iterator[None]:
+    before = [(store, key, store[key]) for store, key, _ in entries]
+    for store, key, x in entries:
+        store[key] = x
     try:
         yield
     finally:
-        for store, key, x in replaced:
+        for store, key, x in before:
             store[key] = x
+
+
+def with_weights(root: nn.Module, weights: Mapping[Tensor, Tensor]) -> AbstractContextManager[None]:
+    """The module has ``weights`` in place of some parameters."""
+    stores: list[Any] = [module._parameters for module in root.modules()] if weights else []
+    return _replacing([(store, key, weights[x]) for store in stores for key, x in store.items() if x in weights])
+
+
+def with_tensors(root: Any, tensors: Mapping[str, Tensor]) -> AbstractContextManager[None]:
+    """The same for parameters and buffers by name."""
+    entries = []
+    for name, x in tensors.items():
+        path, _, key = name.rpartition(".")
+        owner = root.get_submodule(path)
+        entries.append((owner._parameters if key in owner._parameters else owner._buffers, key, x))
+    return _replacing(entries)
 
 
 @contextmanager

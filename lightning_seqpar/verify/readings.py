@@ -46,7 +46,8 @@ class Reading:
     # Where the results, the inner modules' too, and what is left in arguments and attributes have their tokens.
     axes: dict[tuple, Axis]
     shared_noise: frozenset
-    has_mixers: bool
+    # Its calls that span the shards, in order: the role of each attention, and None for each mixer.
+    spanning: list[Role | None]
     writes_arguments: bool
     pools: bool
     changes_state: bool
@@ -66,7 +67,7 @@ class Reading:
 
     @property
     def spans_tokens(self) -> bool:
-        return self.has_mixers or any(role.is_sharded for role in self.roles)
+        return bool(self.spanning)
 
 
 class Unshardable(Exception):
@@ -116,7 +117,7 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
     for form in forms:
         watcher = Watcher(short, medium, form)
         longer = _run(subject, cuts, medium, watcher)
-        if len(short.calls) != len(longer.calls):
+        if len(short.calls) != len(longer.calls) or short.mixers != longer.mixers:
             raise Unshardable("its number of attention calls depends on the length")
         roles = [_role(subject, *pair, form) for pair in zip(short.calls, longer.calls, strict=True)]
         _require_known_results(short, longer, watcher.axes)
@@ -125,7 +126,9 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             size != few and size in _lengths(short) for shape in short.noise - longer.noise for size in shape
         ):
             raise Unshardable("it draws noise for its own tokens and those that it joins them with")
-        has_mixers = any(length == few for _, length in short.mixers)
+        spanning: list[Role | None] = list(roles)
+        for at in reversed(short.mixers):
+            spanning.insert(at, None)
         changes_state = short.changes_state or any(key[0] == "kept" for key in watcher.axes)
         is_function = not (short.noise or short.mixers or short.pools or short.reads_batch or changes_state)
         found = Reading(
@@ -135,7 +138,7 @@ def try_reading(subject: Subject, cuts: dict[Path, Cut], forms: Sequence[Form]) 
             roles,
             watcher.axes,
             frozenset(short.noise & longer.noise),
-            has_mixers,
+            [role for role in spanning if role is None or role.is_sharded],
             any(key[0] == "argument" for key in short.shapes),
             short.pools,
             changes_state,

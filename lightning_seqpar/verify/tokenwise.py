@@ -78,9 +78,15 @@ class Difference(NamedTuple):
     after: str | None
 
 
+def multiplies_coarsely(*, convolutions: bool = False) -> bool:
+    """Whether fp32 products are made with fewer bits, as cuDNN's convolutions are by default."""
+    backends = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    backends += [torch.backends.cudnn.conv] * (convolutions and torch.cuda.is_available())  # type: ignore[attr-defined]
+    return any(backend.fp32_precision in ("tf32", "bf16") for backend in backends)
+
+
 def is_imprecise(subject: Subject) -> bool:
-    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
-    return subject.has_16_bit_weights or any(backend.fp32_precision in ("tf32", "bf16") for backend in backends)
+    return subject.has_16_bit_weights or multiplies_coarsely()
 
 
 def first_difference(subject: Subject, one: Trace, other: Trace, axes: dict[tuple, Axis]) -> Difference | None:

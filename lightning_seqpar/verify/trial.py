@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import _disable_current_modes
 
+from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.host import to_device
-from lightning_seqpar.layout.tree import Path, copy_containers, leaves
+from lightning_seqpar.layout.tree import Path, copy_containers, leaves, map_tensors
 from lightning_seqpar.step.noise import Draw
 from lightning_seqpar.step.region import Region
-from lightning_seqpar.step.requests import Request
+from lightning_seqpar.step.requests import Mixing, Request
 from lightning_seqpar.step.scope import Scope, Step, entered, in_checkpoint
-from lightning_seqpar.step.shard import Shard
+from lightning_seqpar.step.shard import Settings, Shard
 from lightning_seqpar.step.tensor import ShardedTensor, gather
 from lightning_seqpar.step.tiles import Picked
 from lightning_seqpar.verify.isolation import (
@@ -150,8 +151,8 @@ class Trace:
     values: dict[tuple, Tensor] = field(default_factory=dict)
     shapes: dict[tuple, torch.Size] = field(default_factory=dict)
     calls: list[Seen] = field(default_factory=list)
-    # The modules that have run on whole documents, with the lengths that they were given.
-    mixers: list[tuple[str, int]] = field(default_factory=list)
+    # For each call of a mixer, how many calls of attention came before it.
+    mixers: list[int] = field(default_factory=list)
     noise: set[tuple] = field(default_factory=set)
     # Results that are arguments, handed on as they are.
     handed_on: set[tuple] = field(default_factory=set)
@@ -160,7 +161,7 @@ class Trace:
     changes_state: bool = False
     changes_arguments: bool = False
     reads_batch: bool = False
-    # With gradients on: attention, or a module that runs on whole documents, has run inside a checkpoint.
+    # With gradients on: attention, or a mixer, has run inside a checkpoint.
     is_checkpointed: bool = False
 
 
@@ -191,22 +192,23 @@ class Recorder(Region):
         self.trace.calls.append(seen._replace(request=bare))
         return (q[..., :1] + q.mean(3, keepdim=True) * torch.arange(v.shape[3], device=q.device).cos()).to(v.dtype)
 
-    def mix(self, name: str, run: Callable[[], Any], run_on: Callable[[int], Any], tokens: Tensor, dim: int) -> Any:
-        self.trace.mixers.append((name, tokens.shape[dim]))
+    def mix(self, mixing: Mixing) -> Any:
+        self.trace.mixers.append(len(self.trace.calls))
         self.trace.is_checkpointed |= in_checkpoint() or not torch.is_grad_enabled()
-        self.note(("module", f"{self.running[-1]} input", len(self.trace.mixers)), tokens)
-        # Only the form of its result is taken from the module itself.
-        running, self.running = self.running, []
-        output = run_on(self.trace.count if self.trace.count < 64 else 64)
+        self.note(("module", f"{self.running[-1]} input", len(self.trace.mixers)), mixing.tokens)
+        first, shard = next(iter(mixing.tokens.values())), self.shard
+        # Only the form of its result is taken from the mixer itself.
+        count, running, self.running = min(first.shape[1], 64), self.running, []
+        alone = Shard(Documents.read((1, count)), Settings(), shard.mesh.without_context(), shard.device, shard.host)
+        output = mixing.run(alone, {path: x[:1, :count] for path, x in mixing.tokens.items()})
         self.running = running
-        like = output[0] if isinstance(output, tuple) else output
-        axes = (int(dim == 0), dim)
-        sample = like.movedim(axes, (0, 1))[0, 0]
-        pattern = torch.arange(sample.numel(), device=like.device).view(sample.shape).cos()
-        by_token = tokens.movedim(axes, (0, 1))
-        by_token = by_token.reshape(*by_token.shape[:2], -1)[(..., 0, *[None] * sample.ndim)]
-        result = (by_token * pattern).to(like.dtype).movedim((0, 1), axes)
-        return (result, *[None] * (len(output) - 1)) if isinstance(output, tuple) else result
+        feature = first.reshape(*first.shape[:2], -1)[:, :, 0]
+
+        def stub(like: Tensor) -> Tensor:
+            pattern = torch.arange(like.shape[2:].numel(), device=like.device).cos()
+            return (feature[..., None] * pattern).to(like.dtype).reshape(*first.shape[:2], *like.shape[2:])
+
+        return map_tensors(output, stub)
 
     def replace_noise(self, draw: Draw) -> Tensor:
         self.trace.noise.add(draw.form(self.shard.layout.local_rows))
@@ -237,7 +239,7 @@ class Recorder(Region):
             yield
 
 
-def _noise(shape: Any, like: Tensor, seed: int) -> Tensor:
+def noise_like(shape: Any, like: Tensor, seed: int) -> Tensor:
     generator = torch.Generator(like.device).manual_seed(seed)
     dtype = like.dtype if like.is_complex() else torch.float32
     return torch.randn(tuple(shape), generator=generator, device=like.device, dtype=dtype).to(like.dtype)
@@ -246,12 +248,12 @@ def _noise(shape: Any, like: Tensor, seed: int) -> Tensor:
 def _made_up(x: Tensor, dim: int, picks: np.ndarray, at: np.ndarray, seed: int, number: int) -> Tensor:
     """Entries for the trial's tokens. Those of the watched ones are the same in every trial."""
     if not x.is_floating_point() and not x.is_complex():
-        return gather(x).index_select(dim, to_device(picks, x.device))
+        return gather(x.index_select(dim, to_device(picks, x.device)))
     shape = list(x.shape)
     shape[dim] = len(picks)
-    values = _noise(shape, x, 1000 * (seed + 1) + number)
+    values = noise_like(shape, x, 1000 * (seed + 1) + number)
     shape[dim] = len(at)
-    values.index_copy_(dim, to_device(at, x.device), _noise(shape, x, number))
+    values.index_copy_(dim, to_device(at, x.device), noise_like(shape, x, number))
     if isinstance(x, ShardedTensor):
         return values
     # Zeros and the lowest values are what a mask is made of. A table of zeros would hide how it is read, though.
@@ -294,7 +296,7 @@ def run_trial(
             x = cuts[path].apply(x, length, lambda part: made_up(part, cuts[path].dim, picks, at, seed, numbers[path]))
             x = pooled(x, cuts[path].dim, subject.rows) if is_pooled else x
         elif isinstance(x, ShardedTensor):
-            x = _noise(x.shape, x, 0)
+            x = noise_like(x.shape, x, 0)
         # The module may change an argument in place.
         x = x.detach().clone() if x.numel() <= 2**22 and mode is None else x.detach()
         return x.to(dtype) if dtype is not None and x.is_floating_point() and x.element_size() < 4 else x

@@ -1,7 +1,6 @@
 """What a transformers model is made of, and what its config says."""
 
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -80,7 +79,3 @@ def load_without_weights(auto_class: Any, name: str, **options: Any) -> Any:
         build = getattr(auto_class, "from_config", None)
         model = build(config, **hub) if build else auto_class._from_config(config)
     return model.eval()
-
-
-def by_name(forward: Callable, args: tuple, kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(inspect.signature(forward).parameters, args, strict=False)) | kwargs if args else dict(kwargs)

@@ -24,6 +24,8 @@ from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.tensor import gather
 
 _PREFIX = "seqpar_"
+# An attention module hands this keyword on with its others. Its value then computes the attention.
+OWN_ATTENTION = "seqpar_attention"
 # Arguments that reach attention, but that do not change its result or that the layout already accounts for.
 _WITHOUT_EFFECT = {
     *("cache_position", "position_embeddings", "use_cache", "deterministic", "return_dict", "logits_to_keep"),
@@ -73,6 +75,8 @@ def _mask(original: str, *, mask_function: Callable, **arguments: Any) -> Any:
 def _attention(
     original: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **arguments: Any
 ) -> tuple[Tensor, Tensor | None]:
+    if OWN_ATTENTION in arguments:
+        return arguments.pop(OWN_ATTENTION)(query, key, value, **arguments), None
     scope, mask, weights = active_scope(), attention_mask, []
 
     def run_locally() -> Tensor:

@@ -16,14 +16,15 @@ from lightning_seqpar.layout.documents import Documents
 from lightning_seqpar.layout.fields import DESCRIBING, PACKING, TOKENS
 from lightning_seqpar.layout.host import to_device
 from lightning_seqpar.layout.tree import map_tensors
+from lightning_seqpar.models.arguments import by_name
 from lightning_seqpar.models.blocks import possible_blocks
-from lightning_seqpar.models.gathered import run_gathered
 from lightning_seqpar.models.shard_choice import with_pool
 from lightning_seqpar.models.transformers import positions
-from lightning_seqpar.models.transformers.anatomy import backbones, by_name, submodels
+from lightning_seqpar.models.transformers.anatomy import backbones, submodels
 from lightning_seqpar.models.transformers.attention_interface import our_attention, run_attention_module
 from lightning_seqpar.models.transformers.causal_loss import causal_loss
 from lightning_seqpar.models.transformers.inputs import CACHES, find_shard, local_result, refuse_a_shard, whole_inputs
+from lightning_seqpar.models.transformers.mixer_kinds import adapt_mixers
 from lightning_seqpar.step.boundary import local_part, meet, whole_shaped_output
 from lightning_seqpar.step.losses import loss_over
 from lightning_seqpar.step.running import ShardingMismatchError
@@ -78,8 +79,9 @@ def _own_layers(model: Any) -> Iterator[nn.Module]:
 
 
 def _adapt_layers(backbone: Any, swaps: Swaps) -> None:
-    layers = set(_own_layers(backbone))
-    for name, module in backbone.named_modules():
+    for name, layer, _ in possible_blocks(backbone, {}):
+        adapt_mixers(backbone, name, layer, swaps)
+    for module in backbone.modules():
         if hasattr(module, "rope_type") and list(inspect.signature(module.forward).parameters)[:2] == [
             "x",
             "position_ids",
@@ -87,10 +89,6 @@ def _adapt_layers(backbone: Any, swaps: Swaps) -> None:
             swaps.wrap(module, positions.run_rotary, module)
         if getattr(module, "attn_temperature_tuning", False) and not module.use_rope:
             swaps.wrap(module, positions.run_with_temperature, module)
-        # Short convolutions, Mamba and gated delta nets all keep a Conv1d in the module that mixes tokens.
-        for child_name, child in module.named_children() if module in layers else ():
-            if any(isinstance(part, nn.Conv1d) for part in child.children()):
-                swaps.wrap(child, run_gathered, f"{name}.{child_name}", 1)
 
 
 def _tokens(inputs: dict[str, Any]) -> Tensor | None:

@@ -1,0 +1,1 @@
+"""Operations that span tokens outside dense attention, on tensors of a layout."""
