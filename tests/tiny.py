@@ -31,6 +31,9 @@ def model(family="llama", task="CausalLM", seed=0, attention="eager", **config):
         for name, parameter in built.named_parameters():
             if name.endswith("bias") or "sinks" in name:
                 parameter.data.normal_(std=0.2)
+            elif name.endswith("A_log"):
+                # A recurrence that forgets within a token would hide a state that is lost at a cut.
+                parameter.data.uniform_(-4, -1)
     return built.train()
 
 

@@ -1,0 +1,108 @@
+"""Whole steps of models with recurrences, convolutions and indexers, on one long document."""
+
+import statistics
+from functools import partial
+
+import lightning as L
+
+from lightning_seqpar import Gather
+from tests import fitting, ranks, tiny
+from tests.benchmarks.harness import show, show_times
+from tests.benchmarks.longest import Flops, batch_of, on_worst_rank
+from tests.benchmarks.training import quiet, step_seconds
+from tests.memory import LiveBytes
+
+SIZES = {"hidden_size": 512, "intermediate_size": 1536, "num_hidden_layers": 4, "vocab_size": 1024}
+SIZES |= {"attention": "sdpa", "initializer_range": 0.02, "max_position_embeddings": 2**17}
+THREE_TO_ONE = {"layer_types": ["linear_attention"] * 3 + ["full_attention"]}
+DELTA = {"linear_key_head_dim": 64, "linear_value_head_dim": 64, "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+MAMBA = {"mamba_n_heads": 16, "mamba_d_head": 64, "mamba_n_groups": 1, "mamba_d_state": 64, "mamba_chunk_size": 64}
+HYBRIDS = {
+    "Qwen3.5": {"family": "qwen3_5_text", **SIZES, **THREE_TO_ONE, **DELTA, "head_dim": 64},
+    "Granite 4": {"family": "granitemoehybrid", **SIZES, **THREE_TO_ONE, **MAMBA}
+    | {"num_local_experts": 0, "shared_intermediate_size": 1536},
+    "LFM2": {"family": "lfm2", **SIZES, "layer_types": ["conv"] * 3 + ["full_attention"]},
+}
+NARROW = SIZES | {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 2}
+INDEXED = {
+    "Qwen4": {"family": "qwen4_text", **NARROW, **DELTA, "layer_types": ["linear_attention", "indexed_attention"]}
+    | {"head_dim": 64, "num_attention_heads": 12, "num_key_value_heads": 1, "hc_count": 2, "hc_lowrank": 32}
+    | {"indexer_budget": 128, "indexer_compress_ratio": 4, "indexer_n_heads": 4, "indexer_kv_heads": 1}
+    | {"indexer_head_dim": 64},
+    "DeepSeek-V3.2": {"family": "deepseek_v32", **NARROW, "num_attention_heads": 16, "num_key_value_heads": 16}
+    | {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
+    | {"index_topk": 128, "index_n_heads": 8, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2},
+}
+
+
+class SecondBatch(L.Callback):
+    """Runs it under a dispatch mode. The first has made the gradients, and has run the check."""
+
+    def __init__(self, mode):
+        self.mode = mode
+
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        if batch_idx == 1:
+            self.mode.__enter__()
+
+    def on_after_backward(self, trainer, module):
+        if trainer.fit_loop.batch_idx == 1:
+            self.mode.__exit__(None, None, None)
+
+
+class OnWholeDocuments(fitting.LanguageModel):
+    def context_parallel_plan(self):
+        names = [
+            name
+            for name, x in self.named_modules()
+            if name.endswith((".linear_attn", ".mamba")) or hasattr(x, "L_cache")
+        ]
+        return dict.fromkeys(names, Gather())
+
+
+def counted(mode, field, model, length, strategy=None):
+    quiet()
+    watcher = SecondBatch(mode())
+    options = {"model": model, "callbacks": [watcher], "records": False, "accumulate_grad_batches": 3}
+    fitting.fit_tiny([batch_of([length])] * 2 + [batch_of([64])], strategy, **options)
+    return on_worst_rank(getattr(watcher.mode, field))
+
+
+flops, peak = partial(counted, Flops, "total"), partial(counted, LiveBytes, "peak")
+
+
+def seconds(model, documents, strategy=None, module=fitting.LanguageModel):
+    return step_seconds(module(tiny.model(**model)), [batch_of(documents)] * 3, strategy)[1:]
+
+
+def timed(setups, rounds=2):
+    times = {name: [] for name in setups}
+    for _ in range(rounds):
+        for name, (size, *arguments) in setups.items():
+            times[name] += ranks.run(size, seconds, *arguments, timeout=900)[0]
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def main(length=8192):
+    for name, model in HYBRIDS.items():
+        own = model, [length]
+        times = timed(
+            {"1 rank": (1, *own), "2 ranks": (2, *own), "2 ranks, Gather()": (2, *own, None, OnWholeDocuments)}
+        )
+        show_times(f"{name}, one document of {length:,} tokens", times)
+        show("2 ranks, times 1", times["1 rank"] / times["2 ranks"], at_least=1.7)
+        for what, count in (("FLOPs", flops), ("peak activations", peak)):
+            one, four = (ranks.run(size, count, model, length, timeout=900)[0] for size in (1, 4))
+            show(f"one rank's {what} over those of the busiest of 4", one / four, at_least=3)
+
+
+def sparse():
+    for name, model in INDEXED.items():
+        own = model, [4096]
+        times = timed({"transformers": (1, *own, "auto"), "1 rank": (1, *own), "2 ranks": (2, *own)})
+        show_times(f"{name}, one document of 4,096 tokens, 128 picked", times)
+        show("1 rank, times transformers", times["transformers"] / times["1 rank"])
+        show("2 ranks, times 1", times["1 rank"] / times["2 ranks"])
+        for title, strategy in (("no checkpointing", None), ("lean", {"activation_checkpointing": "lean"})):
+            short, long = (ranks.run(2, peak, model, length, strategy, timeout=900)[0] for length in (8192, 16384))
+            show(f"peak on 2 ranks, {title}: 16,384 tokens over 8,192", long / short, at_most=2.2)
