@@ -49,7 +49,7 @@ class Mixer:
 
     # Which entries of a tuple that it returns have a value for each token.
     results: Collection[int] = (0,)
-    # Whether one rank runs it as it is on rows that need no help.
+    # Whether :meth:`alone` applies, or :meth:`spread` runs on any layout.
     is_plain_alone = True
 
     def __init__(self, name: str, dim: int) -> None:
@@ -58,6 +58,10 @@ class Mixer:
     def spread(self, call: MixerCall, scope: Scope, shard: Shard, tokens: Tokens) -> Any:
         """What ``call`` would give for this rank's tokens if it ran on each whole document."""
         raise NotImplementedError
+
+    def alone(self, forward: Callable) -> Callable:
+        """What runs where one rank has whole rows of one document each."""
+        return forward
 
     def arguments(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
         return args, {key: None if key in _DROPPED else value for key, value in kwargs.items()}
@@ -91,7 +95,7 @@ class Mixer:
             return forward(*args, **kwargs)
         if shard.layout.is_plain and scope.region is None and self.is_plain_alone:
             shard.attention_calls += 1
-            return run_with(WHOLE, forward, *args, **kwargs)
+            return run_with(WHOLE, self.alone(forward), *args, **kwargs)
         call, (rows, length) = self.arguments(forward, args, kwargs), shard.valid.shape
         found = {path: x.movedim(self.axes, (0, 1)) for path, x in self.tokens_in(call, (rows, length)).items()}
         if not found:
@@ -105,7 +109,7 @@ class Mixer:
         scope = active_scope()
         assert scope is not None
         if shard.layout.is_plain and self.is_plain_alone:
-            return run_with(WHOLE, call, tokens)
+            return run_with(WHOLE, replace(call, forward=self.alone(call.forward)), tokens)
         with entered(replace(scope, **WHOLE)):
             return self.spread(call, scope, shard, tokens)
 

@@ -31,8 +31,11 @@ class Opened(Gathered):
         self.module, self.opener = module, opener
         self._readings: dict[tuple, Reading | Unshardable] = {}
 
+    def alone(self, forward: Callable) -> Callable:
+        return partial(self.opener, self.module, forward)
+
     def spread(self, call: MixerCall, scope: Scope, shard: Shard, tokens: Tokens) -> Any:
-        opened = replace(call, forward=partial(self.opener, self.module, call.forward))
+        opened = replace(call, forward=self.alone(call.forward))
         region = Region(shard)
         if not shard.layout.is_plain:
             reading = self._reading(opened, scope, shard, tokens)

@@ -16,9 +16,18 @@ from tests.benchmarks.training import quiet
 HEADS, SIZE = 8, 128
 
 
+def in_segments(operands, state=None):
+    """As the library calls it, since its backward is slow on long sequences."""
+    results = []
+    for parts in zip(*(x.split(512, 1) for x in operands), strict=True):
+        out, state = delta_rule(*parts, initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True)
+        results.append(out)
+    return torch.cat(results, 1), state
+
+
 def by_heads(operands, layout):
     def kernel(per_token, *_):
-        return delta_rule(*per_token.values(), use_qk_l2norm_in_kernel=True)[0]
+        return in_segments(per_token.values())[0]
 
     return recur(Scan(kernel, dict(enumerate(operands)), {}, False), layout, dist.group.WORLD)
 
@@ -31,8 +40,7 @@ def by_states(operands, layout):
     rank, count = dist.get_rank(), len(layout.spans_of(0).rank)
     q, k, v, g, beta = (x[0].unflatten(0, (count, -1)) for x in operands)
     start = F.pad(torch.eye(SIZE), (SIZE, 0)).expand(count, HEADS, -1, -1)
-    options = {"initial_state": start, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
-    out, effect = delta_rule(q, k, F.pad(v, (0, SIZE)), g, beta, **options)
+    out, effect = in_segments((q, k, F.pad(v, (0, SIZE)), g, beta), start)
     effects, state, before = all_gather(effect, 0, dist.group.WORLD), torch.zeros(HEADS, SIZE, SIZE), {}
     for span in layout.spans.place.argsort():
         before[span], (added, kept) = state, effects[span].chunk(2, 2)
@@ -59,11 +67,11 @@ def compare(length):
     sent = meter.bytes_sent - before
     step(by_states)
     agree("passing states", results[by_states], results[by_heads], 1e-4)
-    return medians({"heads": lambda: step(by_heads), "states": lambda: step(by_states)}, 5), sent
+    return medians({"heads": lambda: step(by_heads), "states": lambda: step(by_states)}, 3), sent
 
 
 def main():
-    for length in (2048, 8192):
+    for length in (8192,):
         seconds, sent = ranks.run(2, compare, length, timeout=900)[0]
         show_times(f"transformers' gated delta rule on 2 ranks, {length:,} tokens, {HEADS} heads of {SIZE}", seconds)
         show("exchanging heads, times passing states", seconds["states"] / seconds["heads"])

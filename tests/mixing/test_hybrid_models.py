@@ -55,6 +55,12 @@ def test_family(family):
     check(family, 3, {"layout": "varlen", **LEAN})
 
 
+@pytest.mark.parametrize(("family", "world"), [("qwen3_5_text", 1), ("kimi_linear", 2), ("bamba", 2)])
+@pytest.mark.abridged
+def test_a_document_of_several_segments(family, world):
+    check(family, world, rows=tiny.rows([600]))
+
+
 SETUPS = {
     "one rank, packed": (1, {}),
     "one rank, one document": (1, {"rows": tiny.rows([50])}),
