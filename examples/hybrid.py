@@ -1,4 +1,4 @@
-"""LFM2, whose convolutions are found and run on whole documents, on packed rows: python -m examples.hybrid"""
+"""LFM2, whose convolutions are found and get their halos, on packed rows: python -m examples.hybrid"""
 
 import lightning as L
 import torch

@@ -2,7 +2,7 @@
 
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, get_args
 
@@ -18,6 +18,7 @@ from lightning_seqpar.models.declared import Convolved, Recurring
 from lightning_seqpar.models.gathered import Gathered
 from lightning_seqpar.models.heads import HeadSettings, install_heads
 from lightning_seqpar.models.litgpt_attention import adapt_litgpt
+from lightning_seqpar.models.mixers import Mixer
 from lightning_seqpar.models.names import called_models, match_modules
 from lightning_seqpar.models.norms import install_norms
 from lightning_seqpar.models.plan import (
@@ -99,14 +100,10 @@ class Installation:
         for _, module, entry in entries:
             if isinstance(entry, Attention):
                 swaps.wrap(module, run_with, {"declared": entry})
-        for name, module, entry in entries:
-            if isinstance(entry, Gather) and entry.at == "module":
-                swaps.wrap(module, Gathered(name, entry.dim).run)
-            elif isinstance(entry, Convolution):
-                swaps.wrap(module, Convolved(name, entry, module).run)
-            elif isinstance(entry, Recurrence):
-                swaps.wrap(module, Recurring(name, entry, module).run)
-        text_modules = self._adapt_transformers(masks)
+        mixers = {module: mixer for name, module, entry in entries if (mixer := _mixer(name, module, entry))}
+        for module, mixer in mixers.items():
+            swaps.wrap(module, mixer.run)
+        text_modules = self._adapt_transformers(masks, mixers.keys())
         if masks:
             is_causal, window = min(masks, key=lambda mask: (mask[1] is not None, mask[0]))
             self.settings = replace(self.settings, is_causal=is_causal, window=window)
@@ -138,7 +135,7 @@ class Installation:
         self.swapped += ["torch attention"] * self.has_other_models
         self.swapped += [f"{name} ({type(entry).__name__})" for name, entry in self.plan.items()]
 
-    def _adapt_transformers(self, masks: list) -> set[nn.Module]:
+    def _adapt_transformers(self, masks: list, planned_mixers: Container[nn.Module]) -> set[nn.Module]:
         """Returns the text models."""
         self.swapped: list[str] = []
         self.adds_targets, self.head_counts = True, None
@@ -146,7 +143,7 @@ class Installation:
             return set()
         from lightning_seqpar.models.transformers import anatomy, text_models
 
-        text_models.adapt_models(models, self.loss, self.swaps)
+        text_models.adapt_models(models, self.loss, planned_mixers, self.swaps)
         self.overrides |= text_models.TEXT_OVERRIDES
         masks += filter(None, [anatomy.attention_pattern(models)])
         self.adds_targets, self.head_counts = any(map(anatomy.predicts_next_token, models)), anatomy.head_counts(models)
@@ -217,6 +214,17 @@ class Installation:
             f"layout {settings.layout_kind} | kernel {'/'.join(sorted(kernels)) or 'torch'} | "
             f"swapped {', '.join(self.swapped)}"
         )
+
+
+def _mixer(name: str, module: nn.Module, entry: PlanEntry) -> Mixer | None:
+    match entry:
+        case Gather(at="module"):
+            return Gathered(name, entry.dim)
+        case Convolution():
+            return Convolved(name, entry, module)
+        case Recurrence():
+            return Recurring(name, entry, module)
+    return None
 
 
 def _outside(parent: nn.Module, blocks: set[nn.Module]) -> Iterator[nn.Module]:

@@ -35,7 +35,9 @@ def _work(job: Job, option: Option, length: int, node: int) -> float:
     compute = 2 * passes * length * model.active_weights + attention
     repeats = 4 / 3 if kind == "lean" else 1
     exchanged = repeats * option.bytes_exchanged
-    sent = _EXPOSED * (repeats * option.bytes_sent - exchanged)
+    sent = _EXPOSED * repeats * (option.bytes_sent - option.bytes_exchanged - option.bytes_mixed)
+    # Compute hides none of a mixer's transfers, and both kinds of checkpointing repeat them.
+    sent += option.bytes_mixed * (1.5 if kind else 1)
     summed = 4 * (passes - 1) * (1 - 1 / job.tensor) * model.layers * model.hidden * length / job.context
     gathered = job.savings.fsdp * _EXPOSED * 2 * model.block_weights / job.tensor
     groups = job.ulysses * job.tensor, ranks, job.tensor, ranks * job.data

@@ -14,6 +14,7 @@ from lightning_seqpar.distributed.mesh import divisors
 from lightning_seqpar.layout.layout import Layout
 from lightning_seqpar.layout.planning import plan_layout
 from lightning_seqpar.layout.reach import Reach
+from lightning_seqpar.recipes.mixer_costs import MixerCost, mixer_costs
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,8 @@ class Model:
     # How many layers have each window and each attention chunk size.
     layers: Counter[tuple[int | None, int | None]]
     tensor_sizes: list[int]
+    # How many modules cost that.
+    mixers: Counter[MixerCost]
 
     @classmethod
     def of(cls, config: Any) -> "Model":
@@ -34,9 +37,10 @@ class Model:
             getattr(config, "qk_head_dim", None) or getattr(config, "head_dim", None) or config.hidden_size // heads
         )
         window = getattr(config, "sliding_window", None) or None
-        kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+        kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+        kinds = kinds or ["sliding_attention"] * config.num_hidden_layers
         patterns = {
-            "full_attention": (None, None),
+            **dict.fromkeys(("full_attention", "attention", "hybrid"), (None, None)),
             "sliding_attention": (window, None),
             "chunked_attention": (None, getattr(config, "attention_chunk_size", None)),
         }
@@ -46,6 +50,7 @@ class Model:
             Heads(heads, kv_heads, key_size, getattr(config, "v_head_dim", None) or key_size),
             Counter(patterns[kind] for kind in kinds if kind in patterns),
             [size for size in divisors(kv_heads) if width % size == 0] if has_plan else [1],
+            Counter(mixer_costs(config)),
         )
 
     def heads_of(self, tensor_size: int) -> Heads:
@@ -66,9 +71,10 @@ class Option:
     # The rows that a data rank takes in a step, and how some steps' rows are cut.
     rows: int
     layouts: list[Layout]
-    # By a rank for one row, and the part of that in Ulysses' all-to-alls.
+    # By a rank for one row, and the parts of that in Ulysses' all-to-alls and in the mixers'.
     bytes_sent: float
     bytes_exchanged: float
+    bytes_mixed: float
     # A step's slowest rank over its mean, among all data ranks.
     imbalance: float
     # Of queries and keys in a row, over all heads and layers.
@@ -87,7 +93,7 @@ class Option:
 
 
 def costs(model: Model, layout: Layout, tensor: int, ulysses: int, item_size: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each context rank: the bytes that attention sends in forward and backward, and the pairs it computes."""
+    """For each context rank: the bytes that attention and mixers send, forward and backward, and their pairs."""
     heads = model.heads_of(tensor)
     sent, pairs = np.zeros(layout.size), np.zeros(layout.size)
     for (window, chunk), count in model.layers.items():
@@ -95,6 +101,10 @@ def costs(model: Model, layout: Layout, tensor: int, ulysses: int, item_size: in
         for rank in range(layout.size):
             sent[rank] += count * item_size * values_sent(own, reach, heads, ulysses, rank)
             pairs[rank] += count * pairs_computed(own, reach, heads.queries, ulysses, rank)
+    # Tensor parallelism leaves a mixer's heads whole.
+    for mixer, count in model.mixers.items():
+        sent += count * mixer.sent(layout, item_size)
+        pairs += count * mixer.work(layout) / heads.key_size
     return sent, pairs
 
 
@@ -116,7 +126,11 @@ def options(
                 continue
             numbers = [number % len(rows) for number in range(max(1, len(rows) // in_step) * in_step)]
             layouts = [plan(own, context, tensor) for own in batched(numbers, in_step // data)]
-            for ulysses in (size for size in divisors(context) if size <= model.heads.queries // tensor):
+            most = model.heads.queries // tensor if model.layers else 1
+            mixed = sum(
+                count * x.sent(layout, item_size).mean() for x, count in model.mixers.items() for layout in layouts
+            )
+            for ulysses in (size for size in divisors(context) if size <= most):
                 sent, pairs = np.stack([costs_of(layout, tensor, ulysses) for layout in layouts], 1) / (in_step // data)
                 by_step, heads = pairs.reshape(-1, data * context), model.heads_of(tensor)
                 exchanged = np.mean([values_exchanged(layout, heads, ulysses, 0) for layout in layouts])
@@ -124,6 +138,7 @@ def options(
                     *(data, context, tensor, ulysses, in_step // data, layouts),
                     bytes_sent=float(sent.mean()),
                     bytes_exchanged=float(exchanged) * model.layers.total() * item_size / (in_step // data),
+                    bytes_mixed=float(mixed) / len(numbers),
                     imbalance=float((by_step.max(1) / by_step.mean(1)).mean()),
                     pairs=float(pairs.mean()) * context * tensor,
                 )

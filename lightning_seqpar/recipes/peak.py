@@ -1,9 +1,11 @@
 """A device's peak memory in a training step, counted from a model's config.
 
-The count is that of a decoder like Llama, on one document, with AdamW and accumulated gradients.
+The count is that of a decoder like Llama, with mixers in place of some attention, on one document, with AdamW and
+accumulated gradients.
 """
 
 from bisect import bisect_right
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,6 +18,8 @@ from lightning_seqpar.attention.schedule import BUDGET
 from lightning_seqpar.kernels.sums import HELD_BYTES
 from lightning_seqpar.loss.head import LossOptions
 from lightning_seqpar.models.names import stacks
+from lightning_seqpar.recipes.meshes import Model
+from lightning_seqpar.recipes.mixer_costs import MixerCost
 from lightning_seqpar.step.shard import Settings
 from lightning_seqpar.trainer.memory import TRAINING_COPIES, Savings
 
@@ -47,15 +51,19 @@ class Anatomy:
     block_weights: int
     largest_block: int
     other_weights: int
+    # The layers with dense attention, and how many modules there are of each other kind.
+    attending: int
+    mixers: Counter[MixerCost]
 
     @property
     def active_weights(self) -> int:
         """Those that a token is multiplied by."""
         attention = 2 * (self.heads.queries + self.heads.keys) * self.heads.key_size
-        return self.hidden * (self.layers * (attention + 3 * self.inner) + self.vocabulary)
+        mixing = sum(count * mixer.weights for mixer, count in self.mixers.items())
+        return self.hidden * (self.attending * attention + self.layers * 3 * self.inner + self.vocabulary) + mixing
 
     @classmethod
-    def of(cls, config: Any, heads: Heads) -> "Anatomy":
+    def of(cls, config: Any, outline: Model) -> "Anatomy":
         from transformers import AutoModelForCausalLM
 
         with torch.device("meta"):
@@ -68,7 +76,7 @@ class Anatomy:
         return cls(
             layers=len(blocks),
             hidden=config.hidden_size,
-            heads=heads,
+            heads=outline.heads,
             has_head_norms=any(name.endswith("q_norm") for name, _ in model.named_modules()),
             inner=inner,
             experts=experts,
@@ -76,6 +84,8 @@ class Anatomy:
             block_weights=sum(blocks),
             largest_block=max(blocks),
             other_weights=sum(x.numel() for x in model.parameters()) - sum(blocks),
+            attending=outline.layers.total(),
+            mixers=outline.mixers,
         )
 
 
@@ -146,12 +156,23 @@ class Job:
         return self.model.hidden * (4 + stored + computed * (readers if computed < stored else 1))
 
     @property
-    def _token_wise(self) -> float:
-        """What autograd saves outside attention."""
+    def _around_attention(self) -> float:
         computed = self.widths.computed
         head_norms = self.model.has_head_norms * (self._queries + self._keys_and_values / 2) * (4 + computed) / computed
-        routed = 2 * self.model.experts * computed * self.model.hidden
-        return self._norm(3) + head_norms + self._queries + self._norm(2) + 4 * self._inner + routed
+        return head_norms + self._queries
+
+    @property
+    def _token_wise(self) -> float:
+        """What autograd saves outside attention."""
+        routed = 2 * self.model.experts * self.widths.computed * self.model.hidden
+        return self._norm(3) + self._around_attention + self._norm(2) + 4 * self._inner + routed
+
+    @cached_property
+    def _mixers(self) -> tuple[float, float, float]:
+        """What all mixers save, what the largest does, and the most that one holds of whole documents."""
+        saved = {mixer: mixer.saved(self.widths.computed, self.context) for mixer in self.model.mixers}
+        total = sum(count * saved[mixer] for mixer, count in self.model.mixers.items())
+        return total, max(saved.values(), default=0), self.context * max((x.fetched() for x in saved), default=0)
 
     def _activations(self, tokens: int) -> float:
         """With the copies of weights that a step makes, at the fullest of its moments."""
@@ -159,6 +180,8 @@ class Job:
         block, projected = model.largest_block / self.tensor, self._queries + self._keys_and_values
         tile = tokens / -(-tokens // self.tile_size) if savings.activation_checkpointing else tokens
         saved = self._token_wise + projected + (self.ulysses > 1) * self._queries
+        all_mixers, mixer, fetched = self._mixers
+        without_attention = self._token_wise - self._around_attention
         if savings.fsdp:
             # A block is gathered beside the next one's message, and a gradient is reduced beside the one before.
             lasting, passing = computed * model.other_weights / self.tensor, block * (3 * computed + stored)
@@ -168,20 +191,25 @@ class Job:
             lasting, passing = 0.0, block * (computed < stored) * computed
         head = model.vocabulary * model.hidden / self.tensor
         if not savings.activation_checkpointing:
-            below = tokens * model.layers * saved
-            in_block = below + tokens * (residual + 2 * self._inner)
+            others = model.layers - model.attending
+            below = tokens * (model.attending * saved + others * without_attention + all_mixers)
+            in_block = below + tokens * (residual + max(2 * self._inner, fetched))
             in_loss = below + tokens * (4 + stored) * model.hidden + self._loss(tokens)
             return lasting + max(in_block + passing + savings.fsdp * computed * head, in_loss)
         # With offload, a block's tensors are there, and those of the next are on their way.
         kept = tokens * self._kept * (min(2, model.layers) if savings.activation_offload else model.layers)
         result = tokens * self._queries * (savings.activation_checkpointing == "lean")
         if tile == tokens:
-            in_block = tokens * (saved + 2 * self._inner)
+            largest = max(saved * bool(model.attending), without_attention + mixer)
+            in_block = tokens * (largest + max(2 * self._inner, fetched))
         else:
             # The gradients of the block's output and input, and of attention's result.
             in_tile = tokens * (2 * residual + self._queries) + tile * (self._token_wise + 2 * self._inner)
             in_attention = tokens * (residual + self._queries + projected) + self._group(tokens)
-            in_block = result + max(in_tile, in_attention) + 4 * block
+            in_block = max(result + in_tile, (result + in_attention) * bool(model.attending))
+            # A mixer runs on the whole shard, and what it saves is there while the tiles after it run.
+            in_mixer = tokens * mixer + max(in_tile, tokens * (2 * residual + fetched))
+            in_block = max(in_block, in_mixer) + 4 * block
         in_loss = tokens * residual + self._loss(tokens)
         return lasting + kept + max(in_block + passing + savings.fsdp * computed * head, in_loss)
 

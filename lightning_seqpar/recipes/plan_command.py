@@ -72,14 +72,16 @@ def main(args: list[str]) -> None:
     widths, length = PRECISIONS[given.precision], max(map(sum, rows))
     found = list(options(model, rows, given.devices, node, given.layout, widths.computed, given.rows))
     ulysses = Settings(node_size=node).ulysses_size_for(model.heads.queries, model.heads.keys, given.devices)
+    ulysses = ulysses if model.layers else 1
     chosen = next(each for each in found if (each.context, each.ulysses) == (given.devices, ulysses))
+    mixers = f" and {model.mixers.total()} linear, convolutional or sparse ones" * bool(model.mixers)
     print(
-        f"{config.model_type}: {model.layers.total()} attention layers, {model.heads.queries} query and "
+        f"{config.model_type}: {model.layers.total()} attention layers{mixers}, {model.heads.queries} query and "
         f"{model.heads.keys} K/V heads. Rows of {length:,} tokens in "
         f"{np.mean([len(row) for row in rows]):.3g} document(s), {given.layout} layout.\n"
     )
     # Only a causal language model's weights can be counted, and a plain list of meshes does without them.
-    anatomy = Anatomy.of(config, model.heads) if given.rows or given.memory else None
+    anatomy = Anatomy.of(config, model) if given.rows or given.memory else None
     times = relative_times(anatomy, widths, found, length, node) if anatomy and given.rows else []
     print(f"{Option.TITLE}  tokens/rank   MB sent/rank  slowest/mean" + "  time" * bool(times))
     for each, time in zip_longest(found, times):
@@ -87,7 +89,7 @@ def main(args: list[str]) -> None:
             f"{'*' if each is chosen else ' '} {each.row}  {max(layout.local_length for layout in each.layouts):11,}  "
             f"{each.bytes_sent / 1e6:13,.1f}  {each.imbalance:12.2f}" + (f"  {time:4.2f}" if time else "")
         )
-    print("\nMB sent is attention's own traffic for one row, forward and backward. * is what `auto` picks.")
+    print("\nMB sent is what attention and mixers send for one row, forward and backward. * is what `auto` picks.")
     if anatomy is None:
         print("\n" + _yaml(chosen, Savings(), node, given.layout))
     elif given.memory is None:

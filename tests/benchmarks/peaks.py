@@ -66,14 +66,14 @@ def config_of(model):
 
 def planned(model, mesh, precision, savings, length, **options):
     config = config_of(model)
-    anatomy = Anatomy.of(config, Model.of(config).heads)
+    anatomy = Anatomy.of(config, Model.of(config))
     return Job(anatomy, PRECISIONS[precision], 1, *mesh, savings, **options).peak(length)
 
 
 def project():
     """Qwen3-8B's published sizes, on 8 devices of 80 GB."""
     config = config_of(sizes("qwen3", 4096, 12288, 32, 8, 36, 151936))
-    anatomy, (*_, offload, optimizer) = Anatomy.of(config, Model.of(config).heads), ladder()
+    anatomy, (*_, offload, optimizer) = Anatomy.of(config, Model.of(config)), ladder()
     print("\nProjection, not a run: Qwen3-8B on 8 x 80 GB, ring attention, FSDP, lean and offload")
     for precision in ("bf16-mixed", "bf16-true"):
         for savings in (offload, optimizer):

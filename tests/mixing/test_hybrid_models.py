@@ -12,7 +12,7 @@ import transformers
 from torch import nn
 from transformers.integrations.hub_kernels import use_kernel_func_from_hub_with_fallback
 
-from lightning_seqpar import plan_layout
+from lightning_seqpar import Gather, plan_layout
 from tests import fitting, ranks, tiny
 from tests.memory import LiveBytes
 from tests.mixing.families import RECURRENT, SPARSE
@@ -152,6 +152,17 @@ def test_a_mixer_that_mixes_in_a_further_way_runs_on_whole_documents_and_says_so
     results = ranks.run(2, fit_with_a_shift)
     tiny.assert_trained_alike(results, tiny.train(with_a_shift(), [[ROWS]]))
     assert sum("'layers.0.conv' runs on whole documents" in each for each in results[0]["warnings"]) == 1
+
+
+class Gathering(fitting.LanguageModel):
+    def context_parallel_plan(self):
+        return {"model.model.layers.0.linear_attn": Gather()}
+
+
+def test_the_plan_has_the_last_word():
+    model, rows = model_of("qwen3_5_text"), tiny.rows([530])
+    results = ranks.run(2, fitting.fit_tiny, [tiny.collate(rows)], model=model, module=Gathering)
+    tiny.assert_trained_alike(results, tiny.train(tiny.model(**model), [[rows]]))
 
 
 def fit_with_a_package(model):

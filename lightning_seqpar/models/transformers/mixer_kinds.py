@@ -1,5 +1,7 @@
 """Finding the modules in a transformers layer that mix tokens outside dense attention."""
 
+from collections.abc import Container
+
 from torch import nn
 
 from lightning_seqpar.models.declared import Convolved
@@ -12,11 +14,14 @@ from lightning_seqpar.step.swaps import Swaps
 from lightning_seqpar.step.wrappers import plain_name
 
 
-def adapt_mixers(backbone: nn.Module, layer_name: str, layer: nn.Module, swaps: Swaps) -> None:
+def adapt_mixers(
+    backbone: nn.Module, layer_name: str, layer: nn.Module, planned: Container[nn.Module], swaps: Swaps
+) -> None:
+    """Those that the plan has ``planned`` run as it says."""
     supported = {module.indexer for module in layer.modules() if is_indexed(module)}
     for path, module in layer.named_modules(prefix=layer_name):
         name, kind = plain_name(path), type(module).__name__
-        if module is layer:
+        if module is layer or module in planned:
             continue
         if kind.endswith("MiniMaxLightningAttention"):
             swaps.wrap(module, Opened(name, module, open_lightning_attention).run)

@@ -1,7 +1,7 @@
 """transformers' text models: their documents, their masks as ranges, their loss, and sharding from the ids on."""
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ from lightning_seqpar.step.tensor import ShardedTensor, gather
 from lightning_seqpar.step.wrappers import unwrapped
 
 
-def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
+def adapt_models(models: list[Any], loss: LossSettings, planned_mixers: Container[nn.Module], swaps: Swaps) -> None:
     for model in models:
         texts = backbones(model)
         for part in submodels(model):
@@ -45,7 +45,7 @@ def adapt_models(models: list[Any], loss: LossSettings, swaps: Swaps) -> None:
                 swaps.wrap(module, run_attention_module, module.config)
             inside = [each for each in texts if each in submodels(part)]
             if part in texts:
-                _adapt_layers(part, swaps)
+                _adapt_layers(part, planned_mixers, swaps)
                 swaps.wrap(part, Backbone(part).run)
             if inside:
                 swaps.wrap(part, TextModel(part, inside, loss).run)
@@ -78,9 +78,9 @@ def _own_layers(model: Any) -> Iterator[nn.Module]:
     return (unwrapped(block) for _, block, _ in possible_blocks(model, {}))
 
 
-def _adapt_layers(backbone: Any, swaps: Swaps) -> None:
+def _adapt_layers(backbone: Any, planned_mixers: Container[nn.Module], swaps: Swaps) -> None:
     for name, layer, _ in possible_blocks(backbone, {}):
-        adapt_mixers(backbone, name, layer, swaps)
+        adapt_mixers(backbone, name, layer, planned_mixers, swaps)
     for module in backbone.modules():
         if hasattr(module, "rope_type") and list(inspect.signature(module.forward).parameters)[:2] == [
             "x",
