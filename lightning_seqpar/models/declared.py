@@ -13,7 +13,8 @@ from lightning_seqpar.layout.tree import Path, leaves
 from lightning_seqpar.mixing.batching import DocumentBatches
 from lightning_seqpar.mixing.convolution import convolve
 from lightning_seqpar.mixing.recurrence import Scan, recur
-from lightning_seqpar.models.mixers import Mixer, MixerCall, NamingMixer, Tokens, first_result
+from lightning_seqpar.models.arguments import by_name
+from lightning_seqpar.models.mixers import Arguments, Mixer, MixerCall, Tokens, first_result
 from lightning_seqpar.models.plan import Convolution, Recurrence
 from lightning_seqpar.step.scope import Scope
 from lightning_seqpar.step.shard import Shard
@@ -84,12 +85,24 @@ class Convolved(_Declared):
             return self._output(convolve(function, x, self.reach, shard.layout, shard.group))
 
 
-class Recurring(_Declared, NamingMixer):
+class Recurring(_Declared):
     def __init__(self, name: str, entry: Recurrence, module: nn.Module | None) -> None:
         super().__init__(name, entry.dim)
         self.entry, self.module = entry, module
         # Where the heads are once rows and tokens have come first.
         self._head_dim = entry.head_dim + sum(dim > entry.head_dim for dim in self.axes)
+
+    def arguments(self, shard: Shard, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+        named, keyword = by_name(forward, args, kwargs), self.entry.offsets
+        if keyword is not None and (given := named.get(keyword)) is not None:
+            # The caller's are for whole rows. Those for the tokens at hand come from the layout.
+            if len(given) - 1 != shard.layout.document_count:
+                raise ValueError(
+                    f"{self.name!r} is given `{keyword}` for {len(given) - 1} documents, but the batch shows "
+                    f"{shard.layout.document_count}. Describe its packing with `position_ids` or `cu_seqlens`."
+                )
+            named[keyword] = None
+        return super().arguments(shard, forward, (), named)
 
     def tokens_in(self, call: tuple, shape: tuple[int, int]) -> dict[Path, Tensor]:
         return {path: x for path, x in super().tokens_in(call, shape).items() if path[1] not in self.entry.per_head}

@@ -11,7 +11,6 @@ from torch import Tensor
 from lightning_seqpar.layout.batch import rows_and_length
 from lightning_seqpar.layout.fields import PACKING
 from lightning_seqpar.layout.tree import Path, leaves, map_tensors, rebuild
-from lightning_seqpar.models.arguments import by_name
 from lightning_seqpar.step.region import Region
 from lightning_seqpar.step.requests import Mixing
 from lightning_seqpar.step.scope import WHOLE, Scope, active_scope, entered, run_with
@@ -22,6 +21,7 @@ from lightning_seqpar.step.tensor import gather
 _DROPPED = ("attention_mask", "conv_mask", *PACKING)
 
 Tokens = dict[Path, Tensor]
+Arguments = tuple[tuple, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class MixerCall:
     mixer: "Mixer"
     forward: Callable
     # The arguments, without the per-token ones.
-    template: tuple[tuple, dict[str, Any]]
+    template: Arguments
 
     def __call__(self, tokens: Tokens, others: dict[Path, Any] | None = None) -> Any:
         mixer = self.mixer
@@ -63,7 +63,7 @@ class Mixer:
         """What runs where one rank has whole rows of one document each."""
         return forward
 
-    def arguments(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    def arguments(self, shard: Shard, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Arguments:
         return args, {key: None if key in _DROPPED else value for key, value in kwargs.items()}
 
     def tokens_in(self, call: tuple, shape: tuple[int, int]) -> dict[Path, Tensor]:
@@ -96,7 +96,7 @@ class Mixer:
         if shard.layout.is_plain and scope.region is None and self.is_plain_alone:
             shard.attention_calls += 1
             return run_with(WHOLE, self.alone(forward), *args, **kwargs)
-        call, (rows, length) = self.arguments(forward, args, kwargs), shard.valid.shape
+        call, (rows, length) = self.arguments(shard, forward, args, kwargs), shard.valid.shape
         found = {path: x.movedim(self.axes, (0, 1)) for path, x in self.tokens_in(call, (rows, length)).items()}
         if not found:
             raise ValueError(f"No input of {self.name!r} is a shard of {shard.layout} along dimension {self.dim}.")
@@ -112,13 +112,6 @@ class Mixer:
             return run_with(WHOLE, replace(call, forward=self.alone(call.forward)), tokens)
         with entered(replace(scope, **WHOLE)):
             return self.spread(call, scope, shard, tokens)
-
-
-class NamingMixer(Mixer):
-    """One whose description names arguments, however they are passed."""
-
-    def arguments(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        return super().arguments(forward, (), by_name(forward, args, kwargs))
 
 
 def first_result(output: Any) -> Tensor:

@@ -66,15 +66,17 @@ def _worst_error(result: Tensor, expected: Tensor) -> float:
     return float((errors / torch.maximum(sizes, sizes.mean()).clamp(min=1e-12)).nan_to_num(0).max())
 
 
-def _rows_like(x: Tensor, length: int, seed: int) -> Tensor:
+def _rows_like(x: Tensor, length: int) -> Tensor:
     """Two rows of a shard's real tokens, in an order of their own. Made-up ones could be outside a kernel's domain."""
-    order = torch.randint(x.shape[1], (2, length), generator=torch.Generator().manual_seed(seed), device="cpu")
-    return x.detach()[0][order.to(x.device)]
+    order = torch.randint(x.shape[1], (2, length), generator=torch.Generator().manual_seed(0), device="cpu")
+    rows = x.detach()[0][order.to(x.device)]
+    # What a projection gives while its weights are still zero would hide any fault.
+    return noise_like(rows.shape, rows, 0) if rows.is_floating_point() and not rows.any() else rows
 
 
 def check_convolution(function: Callable[[Tensor], Tensor], x: Tensor, reach: int, probe: Probe) -> None:
     length = _CONVOLVED_TOKENS + 4 * reach
-    x = noise_like((2, length, *x.shape[2:]), x, 0) if x.is_floating_point() else _rows_like(x, length, 0)
+    x = noise_like((2, length, *x.shape[2:]), x, 0) if x.is_floating_point() else _rows_like(x, length)
     with probe.running():
         whole, some = function(x), 2 * reach + 1
         probe.require(lambda: function(x[:1, :some]), whole[:1, :some], "a token reads later ones, or other rows")
@@ -88,7 +90,7 @@ def check_recurrence(scan: Scan, probe: Probe) -> None:
         raise ShardingMismatchError(
             f"{probe.name!r} is given {scan.heads} heads and {uneven[0]}. Name arguments without heads in `shared`."
         )
-    scan = scan._replace(per_token={key: _rows_like(x, long, 0) for key, x in scan.per_token.items()})
+    scan = scan._replace(per_token={key: _rows_like(x, long) for key, x in scan.per_token.items()})
 
     def run(each: Scan, take: Callable[[Tensor], Tensor] = lambda x: x, batches: Any = None) -> Tensor:
         return each.kernel({key: take(x) for key, x in each.per_token.items()}, dict(each.per_head), batches)

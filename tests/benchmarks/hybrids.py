@@ -1,11 +1,10 @@
 """Whole steps of models with recurrences, convolutions and indexers, on one long document."""
 
 import statistics
-from functools import partial
+from contextlib import ExitStack
 
 import lightning as L
 
-from lightning_seqpar import Gather
 from tests import fitting, ranks, tiny
 from tests.benchmarks.harness import show, show_times
 from tests.benchmarks.longest import Flops, batch_of, on_worst_rank
@@ -36,46 +35,34 @@ INDEXED = {
 
 
 class SecondBatch(L.Callback):
-    """Runs it under a dispatch mode. The first has made the gradients, and has run the check."""
+    """Counts its FLOPs and its peak bytes. The first has made the gradients."""
 
-    def __init__(self, mode):
-        self.mode = mode
+    def __init__(self):
+        self.flops, self.memory, self.stack = Flops(), LiveBytes(), ExitStack()
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if batch_idx == 1:
-            self.mode.__enter__()
+            self.stack.enter_context(self.flops)
+            self.stack.enter_context(self.memory)
 
     def on_after_backward(self, trainer, module):
-        if trainer.fit_loop.batch_idx == 1:
-            self.mode.__exit__(None, None, None)
+        self.stack.close()
 
 
-class OnWholeDocuments(fitting.LanguageModel):
-    def context_parallel_plan(self):
-        names = [
-            name
-            for name, x in self.named_modules()
-            if name.endswith((".linear_attn", ".mamba")) or hasattr(x, "L_cache")
-        ]
-        return dict.fromkeys(names, Gather())
-
-
-def counted(mode, field, model, length, strategy=None):
+def flops_and_peak(model, length, strategy=None):
     quiet()
-    watcher = SecondBatch(mode())
-    options = {"model": model, "callbacks": [watcher], "records": False, "accumulate_grad_batches": 3}
-    fitting.fit_tiny([batch_of([length])] * 2 + [batch_of([64])], strategy, **options)
-    return on_worst_rank(getattr(watcher.mode, field))
+    options = {"model": model, "callbacks": [counts := SecondBatch()], "records": False, "accumulate_grad_batches": 3}
+    fitting.fit_tiny([batch_of([each]) for each in (64, length, 64)], {"verify": False, **(strategy or {})}, **options)
+    return on_worst_rank(counts.flops.total), on_worst_rank(counts.memory.peak)
 
 
-flops, peak = partial(counted, Flops, "total"), partial(counted, LiveBytes, "peak")
+def seconds(model, length, strategy=None):
+    """The check at length runs once in a run, and would fall into the one timed step."""
+    module, batches = fitting.LanguageModel(tiny.model(**model)), [batch_of([64]), batch_of([length])]
+    return step_seconds(module, batches, strategy or {"verify": False})[1:]
 
 
-def seconds(model, documents, strategy=None, module=fitting.LanguageModel):
-    return step_seconds(module(tiny.model(**model)), [batch_of(documents)] * 3, strategy)[1:]
-
-
-def timed(setups, rounds=2):
+def timed(setups, rounds=3):
     times = {name: [] for name in setups}
     for _ in range(rounds):
         for name, (size, *arguments) in setups.items():
@@ -85,24 +72,20 @@ def timed(setups, rounds=2):
 
 def main(length=8192):
     for name, model in HYBRIDS.items():
-        own = model, [length]
-        times = timed(
-            {"1 rank": (1, *own), "2 ranks": (2, *own), "2 ranks, Gather()": (2, *own, None, OnWholeDocuments)}
-        )
+        times = timed({"1 rank": (1, model, length), "2 ranks": (2, model, length)})
         show_times(f"{name}, one document of {length:,} tokens", times)
         show("2 ranks, times 1", times["1 rank"] / times["2 ranks"], at_least=1.7)
-        for what, count in (("FLOPs", flops), ("peak activations", peak)):
-            one, four = (ranks.run(size, count, model, length, timeout=900)[0] for size in (1, 4))
-            show(f"one rank's {what} over those of the busiest of 4", one / four, at_least=3)
+        one, four = (ranks.run(size, flops_and_peak, model, length, timeout=900)[0] for size in (1, 4))
+        for at, what in enumerate(("FLOPs", "peak activations")):
+            show(f"one rank's {what} over those of the busiest of 4", one[at] / four[at], at_least=3)
 
 
-def sparse():
+def sparse(length=4096):
     for name, model in INDEXED.items():
-        own = model, [4096]
-        times = timed({"transformers": (1, *own, "auto"), "1 rank": (1, *own), "2 ranks": (2, *own)})
-        show_times(f"{name}, one document of 4,096 tokens, 128 picked", times)
+        own = model, length
+        times = timed({"transformers": (1, *own, "auto"), "1 rank": (1, *own), "2 ranks": (2, *own)}, rounds=2)
+        show_times(f"{name}, one document of {length:,} tokens, 128 picked", times)
         show("1 rank, times transformers", times["transformers"] / times["1 rank"])
         show("2 ranks, times 1", times["1 rank"] / times["2 ranks"])
-        for title, strategy in (("no checkpointing", None), ("lean", {"activation_checkpointing": "lean"})):
-            short, long = (ranks.run(2, peak, model, length, strategy, timeout=900)[0] for length in (8192, 16384))
-            show(f"peak on 2 ranks, {title}: 16,384 tokens over 8,192", long / short, at_most=2.2)
+        short, long = (ranks.run(2, flops_and_peak, model, each * length, timeout=900)[0][1] for each in (2, 4))
+        show(f"peak on 2 ranks, {4 * length:,} tokens over {2 * length:,}", long / short, at_most=2.2)

@@ -35,12 +35,12 @@ class Block(nn.Module):
     def __init__(self, fault):
         super().__init__()
         self.conv = nn.Conv1d(WIDTH, WIDTH, 3, padding=2 if fault == "centred" else 4, dilation=2, groups=WIDTH)
+        self.starts = BATCH["cu_seqlens"][:3] if fault == "has offsets of its own" else None
         self.scan, self.gain, self.out = Decaying(fault), nn.Parameter(torch.randn(HEADS)), nn.Linear(WIDTH, WIDTH)
 
     def forward(self, x):
         y = F.silu(self.conv(x.mT))[..., : x.shape[1]]
-        # The recurrence's description has one sequence dimension for all arguments.
-        y = self.scan(y.unflatten(1, (HEADS, -1)).mT, x[:, :, :4].sigmoid().mT, self.gain.exp())[0]
+        y = self.scan(y.unflatten(1, (HEADS, -1)).mT, x[:, :, :4].sigmoid().mT, self.gain.exp(), self.starts)[0]
         return x + self.out(y.transpose(1, 2).flatten(2))
 
 
@@ -109,6 +109,7 @@ def test_blocks_between_whole_tensors(strategy):
         (plan(per_head=["gain", "decays"]), None, "no argument, parameter or buffer `decays`"),
         (plan(shared=[]), None, "without heads in `shared`"),
         (plan(offsets="starts"), "ignores offsets", "do not keep documents apart"),
+        (plan(offsets="starts"), "has offsets of its own", "for 2 documents, but the batch shows 4"),
     ],
 )
 def test_a_wrong_description_is_named(entries, fault, message):

@@ -18,7 +18,7 @@ from lightning_seqpar.mixing.held import HeldDocuments
 from lightning_seqpar.mixing.picking import key_groups, pick_keys
 from lightning_seqpar.mixing.sparse import SparseCall, attend_to_picks
 from lightning_seqpar.models.arguments import by_name
-from lightning_seqpar.models.mixers import MixerCall, NamingMixer, Tokens
+from lightning_seqpar.models.mixers import Arguments, MixerCall, Tokens
 from lightning_seqpar.models.opened import Opened
 from lightning_seqpar.models.transformers.attention_interface import OWN_ATTENTION, our_attention
 from lightning_seqpar.rng.seeds import draw_seed
@@ -98,7 +98,7 @@ def is_indexed(module: nn.Module) -> bool:
     return kind.__module__.startswith("transformers.") and kind.__name__ in _INDEXERS
 
 
-class Indexed(Opened, NamingMixer):
+class Indexed(Opened):
     # GLM's layers hand their picks on to later ones.
     results = (0, 2)
     is_plain_alone = False
@@ -107,11 +107,13 @@ class Indexed(Opened, NamingMixer):
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(name, module, partial(_open, _INDEXERS[_defining_class(module).__name__]))
 
-    def arguments(self, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
-        mask = by_name(forward, args, kwargs).get("attention_mask")
-        if isinstance(mask, Tensor) and mask.ndim == 4:
+    def arguments(self, shard: Shard, forward: Callable, args: tuple, kwargs: dict[str, Any]) -> Arguments:
+        named = by_name(forward, args, kwargs)
+        if isinstance(mask := named.get("attention_mask"), Tensor) and mask.ndim == 4:
             raise NotImplementedError(f"{self.name!r} picks its keys itself, and takes no full `attention_mask`.")
-        return super().arguments(forward, args, kwargs)
+        if named.get("output_attentions"):
+            raise NotImplementedError(f"{self.name!r} never holds all its weights, so it has no `output_attentions`.")
+        return super().arguments(shard, forward, (), named)
 
     def fall_back(self, cause: Unshardable, call: MixerCall, scope: Scope, shard: Shard, tokens: Tokens) -> Any:
         raise NotImplementedError(f"{self.name!r} is not supported on shards: {cause}.")
