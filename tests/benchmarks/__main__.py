@@ -23,6 +23,7 @@ BENCHMARKS = {
     "recomputation": "longest.speed",
     "peaks": "peaks.main",
     "hybrids": "hybrids.main",
+    "hybrid-counts": "hybrids.counts",
     "recurrence": "state_passing.main",
     "slow-recurrence": "state_passing.main",
     "sparse": "hybrids.sparse",

@@ -32,6 +32,8 @@ INDEXED = {
     | {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16}
     | {"index_topk": 128, "index_n_heads": 8, "index_head_dim": 16, "mlp_layer_types": ["dense"] * 2},
 }
+# Two busy cores are each slower than one, which no sharding can make up for.
+REPLICAS = {"verify": False, "context_parallel_size": 1}
 
 
 class SecondBatch(L.Callback):
@@ -58,8 +60,8 @@ def flops_and_peak(model, length, strategy=None):
 
 def seconds(model, length, strategy=None):
     """The check at length runs once in a run, and would fall into the one timed step."""
-    module, batches = fitting.LanguageModel(tiny.model(**model)), [batch_of([64]), batch_of([length])]
-    return step_seconds(module, batches, strategy or {"verify": False})[1:]
+    batches = [batch_of([each]) for each in (64, length) for _ in range(2 if strategy == REPLICAS else 1)]
+    return step_seconds(fitting.LanguageModel(tiny.model(**model)), batches, strategy or {"verify": False})[1:]
 
 
 def timed(setups, rounds=3):
@@ -72,10 +74,17 @@ def timed(setups, rounds=3):
 
 def main(length=8192):
     for name, model in HYBRIDS.items():
-        times = timed({"1 rank": (1, model, length), "2 ranks": (2, model, length)})
+        own = model, length
+        times = timed({"1 rank": (1, *own), "2 ranks": (2, *own), "2 replicas, a document each": (2, *own, REPLICAS)})
         show_times(f"{name}, one document of {length:,} tokens", times)
         show("2 ranks, times 1", times["1 rank"] / times["2 ranks"], at_least=1.7)
+        show("2 replicas' tokens a second, times 1 rank's", 2 * times["1 rank"] / times["2 replicas, a document each"])
+
+
+def counts(length=8192):
+    for name, model in HYBRIDS.items():
         one, four = (ranks.run(size, flops_and_peak, model, length, timeout=900)[0] for size in (1, 4))
+        print(f"\n{name}, one document of {length:,} tokens")
         for at, what in enumerate(("FLOPs", "peak activations")):
             show(f"one rank's {what} over those of the busiest of 4", one[at] / four[at], at_least=3)
 

@@ -112,6 +112,7 @@ def test_blocks_between_whole_tensors(strategy):
         (plan(offsets="starts"), "has offsets of its own", "for 2 documents, but the batch shows 4"),
     ],
 )
+@pytest.mark.abridged
 def test_a_wrong_description_is_named(entries, fault, message):
     for each in ranks.errors(2, fit, entries, fault):
         assert message in each

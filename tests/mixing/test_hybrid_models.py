@@ -49,10 +49,10 @@ def test_the_rows_are_cut_at_every_distance_from_a_start(world):
     assert set(layout.spans.place - layout.pieces.place[layout.spans.piece]) >= set(range(9))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family(family):
-    check(family, 2, {"layout": "varlen"})
-    check(family, 3, {"layout": "varlen", **LEAN})
+@pytest.mark.parametrize(("family", "world"), [(family, world) for family in FAMILIES for world in (2, 3)])
+@pytest.mark.abridged
+def test_family(family, world):
+    check(family, world, {"layout": "varlen", **(LEAN if world == 3 else {})})
 
 
 @pytest.mark.parametrize(("family", "world"), [("qwen3_5_text", 1), ("kimi_linear", 2), ("bamba", 2)])
@@ -110,7 +110,8 @@ def fit_with_lora(model, strategy, dropout=0.0):
     return fit_on_shards(fitting.LanguageModel(with_lora(model, dropout)), [BATCH], strategy, fit=fitting.fit)
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v32"])
+@pytest.mark.abridged
 def test_lora(family):
     model = model_of(family)
     tiny.assert_trained_alike(ranks.run(2, fit_with_lora, model, LEAN), tiny.train(with_lora(model), [[ROWS]]))
