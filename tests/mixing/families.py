@@ -39,9 +39,11 @@ QSA = {
     **{"indexer_budget": 6, "indexer_compress_ratio": 3, "indexer_n_heads": 4, "indexer_kv_heads": 1},
     "indexer_head_dim": 16,
 }
+N_GRAMS = {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2}
 SPARSE = {
     "deepseek_v32": DSA,
     "glm_moe_dsa": DSA | {"indexer_types": ["full", "shared"]},
     "qwen4_text": QSA,
-    "qwen4_moe_text": QSA | QWEN_EXPERTS | {"ple_layer_ids": [1], "ngram_vocab_size_base": 50, "heads_per_ngram": 2},
+    "qwen4_moe_text": QSA | QWEN_EXPERTS | N_GRAMS,
+    "qwen4_exp_text": QSA | QWEN_EXPERTS | {"layer_types": ["linear_attention", "full_attention"]},
 }

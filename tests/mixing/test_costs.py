@@ -41,7 +41,8 @@ def test_planned_traffic_is_what_the_transport_counts_but_for_halos(family):
 def test_every_family_has_its_mixers_counted(family):
     model = meshes.Model.of(config_of(family))
     expected = {"falcon_h1": (2, 2), "deepseek_v32": (0, 2), "glm_moe_dsa": (0, 2), "qwen4_text": (0, 2)}
-    assert (model.layers.total(), model.mixers.total()) == (expected | {"qwen4_moe_text": (0, 3)}).get(family, (1, 1))
+    expected |= {"qwen4_moe_text": (0, 3), "qwen4_exp_text": (0, 2)}
+    assert (model.layers.total(), model.mixers.total()) == expected.get(family, (1, 1))
 
 
 def test_more_ranks_than_heads_show_as_imbalance(tmp_path, capsys):
