@@ -60,7 +60,7 @@ def flops_and_peak(model, length, strategy=None):
 
 def seconds(model, length, strategy=None):
     """The check at length runs once in a run, and would fall into the one timed step."""
-    batches = [batch_of([each]) for each in (64, length) for _ in range(2 if strategy == REPLICAS else 1)]
+    batches = [batch_of([each]) for each in (1024, length) for _ in range(2 if strategy == REPLICAS else 1)]
     return step_seconds(fitting.LanguageModel(tiny.model(**model)), batches, strategy or {"verify": False})[1:]
 
 
