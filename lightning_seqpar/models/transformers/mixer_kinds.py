@@ -11,7 +11,7 @@ from lightning_seqpar.models.transformers.indexers import Indexed, is_indexed, r
 from lightning_seqpar.models.transformers.kernel_functions import open_kernels
 from lightning_seqpar.models.transformers.lightning_attention import open_lightning_attention
 from lightning_seqpar.step.swaps import Swaps
-from lightning_seqpar.step.wrappers import plain_name
+from lightning_seqpar.step.wrappers import plain_name, unwrapped
 
 
 def adapt_mixers(
@@ -19,6 +19,7 @@ def adapt_mixers(
 ) -> None:
     """Those that the plan has ``planned`` run as it says."""
     supported = {module.indexer for module in layer.modules() if is_indexed(module)}
+    parts = {unwrapped(child) for child in unwrapped(layer).children()}
     for path, module in layer.named_modules(prefix=layer_name):
         name, kind = plain_name(path), type(module).__name__
         if module is layer or module in planned:
@@ -28,7 +29,7 @@ def adapt_mixers(
         elif kind.startswith("Qwen4") and kind.endswith("NGramEmbedding"):
             swaps.wrap(module, Convolved(name, Convolution(1, module.ngram_size), module).run)
         # Short convolutions, Mamba and gated delta nets all keep a Conv1d in the module that mixes tokens.
-        elif any(isinstance(child, nn.Conv1d) for child in module.children()):
+        elif module in parts and any(isinstance(child, nn.Conv1d) for child in module.children()):
             swaps.wrap(module, Opened(name, module, open_kernels).run)
         elif is_indexed(module):
             swaps.wrap(module, Indexed(name, module).run)
