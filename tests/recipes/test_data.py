@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lightning_seqpar.recipes import tokenizing
-from lightning_seqpar.recipes.data import TextDataModule, packed_document_lengths
-from lightning_seqpar.recipes.packing import best_fit, cut
+from lightning_seqpar.recipes.data import TextDataModule, packed_document_lengths, tokenizing
+from lightning_seqpar.recipes.data.packing import best_fit, cut
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{{ '\n' }}{% endfor %}"

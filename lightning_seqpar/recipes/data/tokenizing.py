@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from lightning_seqpar.recipes.reading import require
-from lightning_seqpar.recipes.records import Document
+from lightning_seqpar.recipes.data.reading import require
+from lightning_seqpar.recipes.data.records import Document
 
 # The tokenizer gives one string one thread, and holds some hundred bytes for each of its tokens.
 _PIECE_CHARACTERS = 1 << 16

@@ -7,7 +7,7 @@ import numpy as np
 from lightning.pytorch import Trainer
 from torch import Tensor
 
-from lightning_seqpar.recipes.packing import Rows
+from lightning_seqpar.recipes.data.packing import Rows
 
 _STATE_VERSION = 1
 

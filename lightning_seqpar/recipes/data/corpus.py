@@ -12,9 +12,9 @@ import numpy as np
 from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_info
 
-from lightning_seqpar.recipes.reading import DataError, Reader, file_format
-from lightning_seqpar.recipes.records import Document, Fields, Renderer
-from lightning_seqpar.recipes.tokenizing import Encoder
+from lightning_seqpar.recipes.data.reading import DataError, Reader, file_format
+from lightning_seqpar.recipes.data.records import Document, Fields, Renderer
+from lightning_seqpar.recipes.data.tokenizing import Encoder
 
 # Raise this when the same inputs start to give other tokens or other files.
 _VERSION = 1

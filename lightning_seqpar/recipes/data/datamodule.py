@@ -10,14 +10,12 @@ from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 
-from lightning_seqpar.recipes.corpus import Corpus, default_cache_dir, load_corpus
-from lightning_seqpar.recipes.loader import PredictionLoader, RowLoader, TrainingLoader
-from lightning_seqpar.recipes.packing import Rows, one_per_row, pack
-from lightning_seqpar.recipes.reading import Files, Reader, TextUnit, find_files
-from lightning_seqpar.recipes.records import Fields
-from lightning_seqpar.recipes.tokenizing import load_tokenizer
-
-__all__ = ["TextDataModule", "packed_document_lengths"]
+from lightning_seqpar.recipes.data.corpus import Corpus, default_cache_dir, load_corpus
+from lightning_seqpar.recipes.data.loader import PredictionLoader, RowLoader, TrainingLoader
+from lightning_seqpar.recipes.data.packing import Rows, one_per_row, pack
+from lightning_seqpar.recipes.data.reading import Files, Reader, TextUnit, find_files
+from lightning_seqpar.recipes.data.records import Fields
+from lightning_seqpar.recipes.data.tokenizing import load_tokenizer
 
 _SPLIT_OF_STAGE = {"fit": "train", "validate": "val", "test": "test", "predict": "predict"}
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from lightning_seqpar.recipes.reading import DataError, field_key
+from lightning_seqpar.recipes.data.reading import DataError, field_key
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 

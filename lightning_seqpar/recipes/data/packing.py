@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lightning_seqpar.recipes.corpus import Corpus
+from lightning_seqpar.recipes.data.corpus import Corpus
 
 IGNORE_INDEX = -100
 
