@@ -2,44 +2,30 @@
 
 import importlib.util
 import sys
-from typing import Any, override
-
-from lightning.pytorch.cli import LightningArgumentParser, LightningCLI
-
-from lightning_seqpar.recipes.causal_lm import CausalLM
-from lightning_seqpar.recipes.data import TextDataModule
-from lightning_seqpar.recipes.predictions import PredictionFile
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any
 
 _USAGE = """usage: lightning-seqpar COMMAND [--help]
 
   demo       Train a small model on two processes, and compare it with one process.
   doctor     Check the kernels, attention, the loss and FSDP on this host's devices, and time them.
+  preview    Show the data as `fit` would train on it. It takes the same settings.
   fit        Fine-tune a causal language model, from flags or `--config FILE.yaml`.
   validate   Report its loss, perplexity and accuracy on `data.val_files`.
   test       The same on `data.test_files`.
   predict    Write the log-probability of each token of `data.predict_files`.
+  export     Turn a checkpoint into a folder that `from_pretrained` loads.
   plan       List the meshes that a model can use, with their traffic, balance and memory."""
 
-_MODULES = {"demo": "demo", "doctor": "doctor", "plan": "plan_command"}
+_MODULES = {"demo": "demo", "doctor": "doctor", "plan": "plan_command", "export": "export_command"}
 _NEEDS = {
     "demo": (),
     "doctor": (),
-    "plan": ("transformers",),
-    **dict.fromkeys(("fit", "validate", "test", "predict"), ("transformers", "datasets", "jsonargparse")),
+    **dict.fromkeys(("plan", "export"), ("transformers",)),
+    **dict.fromkeys(("preview", "fit", "validate", "test", "predict"), ("transformers", "datasets", "jsonargparse")),
 }
-
-
-class _Command(LightningCLI):
-    @override
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_lightning_class_args(PredictionFile, "predictions")
-
-    @override
-    def before_instantiate_classes(self) -> None:
-        config = self.config[self.subcommand]
-        config.data.tokenizer = config.data.tokenizer or config.model.name_or_path
-        if self.subcommand == "predict":
-            config.return_predictions = False
 
 
 def main(args: list[str] | None = None) -> None:
@@ -53,11 +39,29 @@ def main(args: list[str] | None = None) -> None:
     if missing := [package for package in _NEEDS[name] if importlib.util.find_spec(package) is None]:
         sys.exit(f"lightning-seqpar {name} needs {', '.join(missing)}. Install the extra: `lightning-seqpar[cli]`.")
     try:
-        if name in _MODULES:
-            command: Any = importlib.import_module(f"lightning_seqpar.recipes.{_MODULES[name]}")
-            command.main(words[1:])
-        else:
-            _Command(CausalLM, TextDataModule, args=args, trainer_defaults={"strategy": "seqpar"})
+        _run(name, words, is_typed=args is None)
     except (ValueError, OSError, ImportError) as error:
-        # These are about the user's files and settings, and their messages say what to do.
+        # One that the library raised on purpose is about the user's files or settings, and says what to do.
+        origin = traceback.extract_tb(error.__traceback__)[-1]
+        if not (
+            Path(origin.filename).is_relative_to(Path(__file__).parents[1]) and str(origin.line).startswith("raise")
+        ):
+            raise
         sys.exit(f"lightning-seqpar {name}: {error}")
+
+
+def _run(name: str, words: list[str], *, is_typed: bool) -> None:
+    if name in _MODULES:
+        command: Any = importlib.import_module(f"lightning_seqpar.recipes.{_MODULES[name]}")
+        command.main(words[1:])
+    elif name == "preview":
+        from lightning_seqpar.recipes.preview import Preview
+
+        at = words.index(name)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
+            Preview([*words[:at], "fit", *words[at + 1 :]], "fit")
+    else:
+        from lightning_seqpar.recipes.fit_command import Command
+
+        Command(None if is_typed else words, name)

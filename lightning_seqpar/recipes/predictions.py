@@ -7,11 +7,14 @@ from typing import Any, override
 import lightning.pytorch as pl
 
 from lightning_seqpar.distributed.collectives import gather_objects, group_rank
+from lightning_seqpar.layout.fields import IGNORE_INDEX
 from lightning_seqpar.trainer.strategy import mesh_of
 
 
 class PredictionFile(pl.Callback):
     """Writes one JSON line for each record, in order: its tokens, and the log-probability of each after the first.
+
+    Their sum is given whole, and for the prompt and the completion apart.
 
     Args:
         path: The file. It must not exist yet.
@@ -34,9 +37,19 @@ class PredictionFile(pl.Callback):
         loader: Any = trainer.predict_dataloaders
         for row, record in enumerate(loader.record_indices(batch_idx)):
             real = outputs["attention_mask"][row].bool()
-            scores = outputs["log_probs"][row][real][:-1].tolist()
-            line = {"record": record, "log_prob": sum(scores), "input_ids": outputs["input_ids"][row][real].tolist()}
-            self._lines[record] = json.dumps({**line, "token_log_probs": scores})
+            scores = outputs["log_probs"][row][real][:-1].cpu().double()
+            is_completion = outputs["labels"][row][real][1:].cpu() != IGNORE_INDEX
+            self._lines[record] = json.dumps(
+                {
+                    "record": record,
+                    "log_prob": scores.sum().item(),
+                    "prompt_log_prob": scores[~is_completion].sum().item(),
+                    "completion_log_prob": scores[is_completion].sum().item(),
+                    "completion_tokens": int(is_completion.sum()),
+                    "input_ids": outputs["input_ids"][row][real].tolist(),
+                    "token_log_probs": scores.tolist(),
+                }
+            )
 
     @override
     def on_predict_end(self, trainer: pl.Trainer, pl_module: pl.LightningModule) -> None:

@@ -1,10 +1,12 @@
 import csv
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -62,7 +64,7 @@ def command(*words):
 
 def logged(out, name):
     with next(out.glob("lightning_logs/*/metrics.csv")).open() as file:
-        return [float(row[name]) for row in csv.DictReader(file) if row[name]]
+        return [float(row[name]) for row in csv.DictReader(file) if row.get(name)]
 
 
 def stock_losses(folder, rows_per_step, steps, **adamw):
@@ -142,6 +144,15 @@ def test_predict_writes_each_record_once_and_never_overwrites(folder, tmp_path):
             torch.tensor(line["token_log_probs"]),
             model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])[:, 0],
         )
+    records = [json.loads(line) for line in (folder / "data.jsonl").read_text().splitlines()]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder / "model")
+    for line, record in zip(lines, records, strict=True):
+        cut = len(line["token_log_probs"]) - line["completion_tokens"]
+        # A token that spans both belongs to the completion.
+        assert len(tokenizer.decode(line["input_ids"][: cut + 1])) <= len(record["prompt"])
+        assert len(tokenizer.decode(line["input_ids"][: cut + 2])) > len(record["prompt"])
+        expected = sum(line["token_log_probs"][:cut]), sum(line["token_log_probs"][cut:])
+        assert (line["prompt_log_prob"], line["completion_log_prob"]) == pytest.approx(expected)
     assert (
         "exists already"
         in ranks.run(
@@ -162,10 +173,49 @@ def exit_message(*words):
         ("--data.train_files=absent.jsonl", "absent.jsonl"),
         ("--data.text_field=body", "body"),
         ("--model.loss_reduction=mean", "'mean'"),
+        ("--model.name_or_path=/absent", "The model '/absent' cannot be loaded"),
+        ("--model.lora.rank=4", "LoraConfig.*'rank'"),
+        ("--model.lora.target_modules=[absent]", "LoRA settings do not fit"),
+        ("--model.config.rope=1", "`rope`, which LlamaConfig does not have"),
+        ("--model.optimizer=Adamant", "'Adamant'"),
+        ("--model.optimizer_args.momentum=1", "AdamW refuses.*momentum"),
+        ("--model.schedule=cosign", "'cosign'.*cosine"),
+        ("--model.warmup_ratio=10", "`warmup_ratio`"),
+        ("--dpo.beta=0.1", "DPO needs 'chosen'"),
+        ("--dpo.reference=base", "with an adapter"),
     ],
 )
 def test_a_bad_file_or_field_is_named_without_a_traceback(folder, tmp_path, change, message):
-    assert message in ranks.run(1, exit_message, "fit", *flags(folder, tmp_path, 1), change)[0]
+    assert re.search(message, ranks.run(1, exit_message, "fit", *flags(folder, tmp_path, 1), change)[0])
+
+
+def test_an_error_in_the_librarys_own_code_keeps_its_traceback(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        "lightning_seqpar.recipes.data.packing.best_fit", lambda sizes, _: np.zeros((len(sizes), 2), int)
+    )
+    monkeypatch.setattr(sys, "argv", ["lightning-seqpar"])
+    with pytest.raises(ValueError):
+        main(["preview", *flags(folder, tmp_path, 1)])
+
+
+def test_preview_needs_only_the_tokenizer(tmp_path, capsys, monkeypatch):
+    words = [
+        "preview",
+        f"--config={EXAMPLES / 'dpo.yaml'}",
+        f"--data.tokenizer={save_tokenizer(tmp_path / 'tokenizer')}",
+    ]
+    words += ["--model.name_or_path=/absent", f"--data.cache_dir={tmp_path}", "--trainer.devices=99", "--records=1"]
+    monkeypatch.chdir(EXAMPLES.parent)
+    monkeypatch.delenv("NO_COLOR", raising=False)
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    main(words)
+    printed = capsys.readouterr().out
+    assert "year?</s>\n<s>assistant\n[[It has 366 days.</s>]]" in printed and "Record 2" not in printed
+    assert re.search(r"document 2 of 2, rejected: \d+ tokens, \d+ targets", printed)
+    assert "6 records make 12 documents" in printed and sum(map(int, re.findall(r" (\d+) #", printed))) == 12
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    main(words)
+    assert "\x1b[30;42mIt has 366 days.</s>\x1b[0m" in capsys.readouterr().out
 
 
 def own_cli(*words):

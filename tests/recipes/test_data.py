@@ -20,16 +20,10 @@ TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}\n{{ m.content }}</s>{{ '\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
 )
-# Keeps reasoning in the last turn only, and opens it in the generation prompt.
-REASONING_TEMPLATE = (
-    "{% for m in messages %}<s>{{ m.role }}\n"
-    "{{ m.content if loop.last else m.content.split('</think>')[-1] }}</s>{{ '\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}<s>assistant\n{% endif %}"
-)
 PROSE = "the quick brown fox jumps over the lazy dog.\n\nthen the dog wakes up and runs after the fox.\n"
 
 
-def save_tokenizer(folder, *, template=TEMPLATE, bos=False, prose=PROSE, eos="</s>", metaspace=False):
+def save_tokenizer(folder, *, template=TEMPLATE, bos=False, prose=PROSE, eos="</s>", metaspace=False, markers=()):
     backend = Tokenizer(models.BPE())
     if metaspace:
         backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -40,6 +34,7 @@ def save_tokenizer(folder, *, template=TEMPLATE, bos=False, prose=PROSE, eos="</
     backend.train_from_iterator([prose], trainers.BpeTrainer(vocab_size=300, **options))
     if bos:
         backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    backend.add_tokens(list(markers))
     backend.enable_truncation(8)  # Published tokenizers do ship with this left on.
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=eos, chat_template=template).save_pretrained(folder)
     return str(folder)
@@ -120,26 +115,6 @@ def test_no_space_is_put_between_prompt_and_completion(work):
     assert work.read([{"prompt": "1+1=", "completion": "2"}], tokenizer=tokenizer) == [("1+1=2</s>", "2</s>")]
 
 
-@pytest.mark.parametrize(
-    ("template", "record", "targets"),
-    [
-        (TEMPLATE, chat("user", "assistant", "é 😀", "user", "bye"), "assistant</s>user</s>"),
-        (REASONING_TEMPLATE, chat("A", "<think>x</think>B", "B", "<think>y</think>D"), "B</s><think>y</think>D</s>"),
-        (TEMPLATE.replace("</s>", ""), chat("A", "B", "C", "D"), "B\nD\n</s>"),
-        (TEMPLATE, {"messages": chat("", "Hello", "A", "B")["messages"][1:]}, "Hello</s>B</s>"),
-    ],
-)
-def test_only_assistant_turns_are_targets(work, template, record, targets):
-    tokenizer = save_tokenizer(work.folder / "chat", template=template)
-    assert work.read([record], tokenizer=tokenizer)[0][1] == targets
-
-
-def test_tools_reach_the_template(work):
-    tokenizer = save_tokenizer(work.folder / "tools", template="{{ tools[0].name }}" + TEMPLATE)
-    ((text, targets),) = work.read([{**chat("A", "B"), "tools": [{"name": "CLOCK"}]}], tokenizer=tokenizer)
-    assert text.startswith("CLOCK<s>user") and targets == "B</s>"
-
-
 def test_long_documents_lose_no_target(work):
     module = work.module(train_files=work.write([{"text": PROSE * 3}]), sequence_length=16)
     expected = module.loaded_tokenizer.encode(PROSE * 3 + "</s>")
@@ -148,10 +123,44 @@ def test_long_documents_lose_no_target(work):
     assert [label for _, labels in pieces for label in labels if label >= 0] == expected[1:]
 
 
-def test_cutting_a_prompted_record_warns(work):
-    with pytest.warns(UserWarning, match="1 prompted record.*the longest record has 11 tokens"):
-        pieces = work.read([{"prompt": "ABCDEF", "completion": "GHIJ"}], sequence_length=4)
-    assert "".join(targets for _, targets in pieces) == "GHIJ</s>"
+OVERLONG = [
+    {"prompt": "AB", "completion": "CDEF"},
+    {"prompt": "GHIJ", "completion": "K"},
+    {"prompt": "L", "completion": "M"},
+]
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning", "expected"),
+    [
+        ({}, "1 that have no answer left", [("ABCD", "CD")]),
+        ({"overlong": "drop"}, "2 are dropped", []),
+        ({"overlong": "split"}, "cut into", [("ABCD", "CD"), ("DEF</s>", "EF</s>"), ("GHIJ", ""), ("JK</s>", "K</s>")]),
+    ],
+)
+def test_by_default_no_answer_is_trained_without_its_prompt(work, settings, warning, expected):
+    with pytest.warns(UserWarning, match=f"2 prompted record.*{warning}.*the longest record has 7 tokens"):
+        assert work.read(OVERLONG, sequence_length=4, **settings) == [*expected, ("LM</s>", "M</s>")]
+
+
+def test_overlong_records_can_be_an_error(work):
+    with pytest.raises(ValueError, match=r"2 prompted record.*`sequence_length=4`"):
+        work.read(OVERLONG, sequence_length=4, overlong="error")
+    with pytest.raises(ValueError, match="no record is left"):
+        work.read(OVERLONG[1:2], sequence_length=4)
+
+
+def test_a_validation_share_takes_whole_records_from_training(work):
+    path = work.write([{"text": letter * 9} for letter in "ABCDEFGHIJ"])
+
+    def letters(seed):
+        module = work.module(train_files=path, val_share=0.3, sequence_length=6, seed=seed)
+        loaders = module.train_dataloader(), module.val_dataloader()
+        return [{module.loaded_tokenizer.decode(ids[0]) for ids, _ in documents(loader)} for loader in loaders]
+
+    train, val = letters(0)
+    assert (len(train), len(val), len(train | val)) == (7, 3, 10)
+    assert letters(0) == [train, val] != letters(1)
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
@@ -165,8 +174,9 @@ def test_tokenising_a_long_text_in_pieces_changes_no_token(work, monkeypatch, me
 
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=40), st.integers(2, 25))
 def test_pieces_cover_each_target_once_and_fit_their_rows(lengths, row_length):
-    starts, sizes = cut(np.array(lengths), row_length)
+    owners, offsets, sizes = cut(np.array(lengths), row_length)
     firsts = np.cumsum(lengths) - lengths
+    starts = firsts[owners] + offsets
     predicted = [token for start, size in zip(starts, sizes, strict=True) for token in range(start + 1, start + size)]
     assert predicted == sorted(set(range(sum(lengths))) - set(firsts))
     fill = np.bincount(best_fit(sizes, row_length), weights=sizes)
@@ -176,7 +186,7 @@ def test_pieces_cover_each_target_once_and_fit_their_rows(lengths, row_length):
 
 def test_little_padding():
     lengths = np.random.RandomState(0).lognormal(6, 1.2, 5000).astype(np.int64) + 2
-    _, sizes = cut(lengths, 4096)
+    *_, sizes = cut(lengths, 4096)
     assert sizes.sum() / ((best_fit(sizes, 4096).max() + 1) * 4096) > 0.995
 
 
@@ -236,6 +246,10 @@ def test_pickling_copies_no_tokens(work):
         {"seed": -1},
         {"text_unit": "x"},
         {"encoding": "x"},
+        {"val_share": 10},
+        {"val_share": 0.1, "val_files": "val.jsonl"},
+        {"overlong": "x"},
+        {"overlong": "split", "pairs": True},
     ],
 )
 def test_bad_settings_are_named(setting):

@@ -3,6 +3,7 @@
 import gzip
 import json
 
+import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -26,6 +27,13 @@ def parquet(records):
     return sink.getvalue().to_pybytes()
 
 
+def arrow(open_writer):
+    sink, table = pa.BufferOutputStream(), pa.table({"text": TEXTS})
+    with open_writer(sink, table.schema) as writer:
+        writer.write(table)
+    return sink.getvalue().to_pybytes()
+
+
 def texts(found):
     return [text.removesuffix("</s>") for text, _ in found]
 
@@ -35,6 +43,9 @@ SAME = {
     "windows.jsonl": "\ufeff" + JSONL.replace("\n", "\r\n\r\n"),
     "odd [1] name.JSONL": JSONL.rstrip(),
     "packed.jsonl.gz": gzip.compress(JSONL.encode()),
+    "packed.jsonl.zst": pa.compress(JSONL.encode(), "zstd", asbytes=True),
+    "stream.arrow": arrow(pa.ipc.new_stream),
+    "file.arrow": arrow(pa.ipc.new_file),
     "list.jsonl": json.dumps([{"Text": text} for text in TEXTS]),
     "lines.json": JSONL,
     "list.json": json.dumps([{"text": text} for text in TEXTS], indent=2),
@@ -43,6 +54,9 @@ SAME = {
     "gaps.csv": "\n,\n" + CSV.replace("\n2", "\n\n,\n2") + ",,\n",
     "joined.csv": CSV.replace("\n2", "\nid,text\n2"),
     "header.csv": CSV.replace("id,text", "ID,Text "),
+    "title.csv": "My text export,\n\n" + CSV,
+    "comment.csv": "# text, cleaned\n# second run\n" + CSV,
+    "excel.csv": "sep=;\n" + SEMICOLONS,
     "semicolons.csv": SEMICOLONS,
     "tabs.tsv": SEMICOLONS.replace(";", "\t").replace("\t c", "; c"),
     "table.parquet": parquet([{"id": 1, "text": text} for text in TEXTS]),
@@ -103,12 +117,12 @@ BAD = {
     "prompt.jsonl": ([{"question": "A", "completion": "B"}], "no 'prompt'.*`prompt_field`"),
     "nested.jsonl": ([{"text": ["A"]}], r"line 1 has \['A'\] in 'text'"),
     "surrogate.jsonl": ([{"text": "\ud83d"}], "line 1 holds .* half of a character"),
-    "role.jsonl": ([{"messages": [{"role": "gpt", "content": "A"}]}], "the role 'gpt'"),
-    "sharegpt.jsonl": ([{"messages": [{"from": "gpt", "value": "A"}]}], "'from': 'gpt'.*list of messages"),
+    "role.jsonl": ([{"messages": [{"role": "narrator", "content": "A"}]}], "the role 'narrator'"),
+    "message.jsonl": ([{"messages": [{"who": "gpt", "value": "A"}]}], "'who': 'gpt'.*list of messages"),
     "empty.jsonl": ("", "no usable record"),
     "comma.csv": ("text\nA\nB, C\n", "line 3 has 2 cells but the header has 1"),
     "quote.csv": ('text\nA\n"B\nC\n', "line 3 is not valid CSV"),
-    "title.csv": ("My export\n" + CSV, r"\['My export'\].*header must be the first line"),
+    "columns.csv": ("# A comment\nid,body\n1,A\n", r"columns \['id', 'body'\].*`text_field`"),
     "twice.csv": ("text,text\nA,B\n", "more than one column named 'text'"),
     "latin.csv": (CSV.encode("cp1252"), "not utf-8 text.*`encoding`"),
     "cut.parquet": (SAME["table.parquet"][:50], "cannot be read as parquet"),
@@ -133,3 +147,58 @@ def test_lists_and_globs(work):
         work.module(train_files=paths, val_files="absent-*.csv").setup("fit")
     with pytest.raises(ValueError, match="`test_files` names the folder"):
         work.module(test_files=str(work.folder)).setup("test")
+
+
+def read(work, files, split="train"):
+    module = work.module(**{f"{split}_files": files})
+    return "".join(
+        module.loaded_tokenizer.decode(ids[0]) for ids, _ in documents(getattr(module, f"{split}_dataloader")())
+    )
+
+
+def table(letters):
+    return datasets.Dataset.from_dict({"text": list(letters)})
+
+
+def test_folders_from_save_to_disk(work):
+    one, both = str(work.folder / "one"), str(work.folder / "both")
+    table("ABCD").save_to_disk(one)
+    datasets.DatasetDict(train=table("ABCD"), validation=table("EF")).save_to_disk(both)
+    assert [read(work, one), read(work, one, "val"), read(work, both), read(work, both, "val")] == [*["ABCD"] * 3, "EF"]
+    assert read(work, {"path": both, "split": "train[50%:]+validation[:1]"}) == "CDE"
+    with pytest.raises(ValueError, match=r"`test_files` names .*both.*test"):
+        read(work, both, "test")
+
+
+CARD = """---
+configs:
+- {config_name: first, default: true, data_files: [{split: train, path: a.parquet}]}
+- {config_name: second, data_files: [{split: train, path: b.parquet}, {split: validation, path: a.parquet}]}
+---
+"""
+
+
+def test_hub_names_with_a_config_and_a_slice(work, monkeypatch):
+    """A folder laid out as a repository stands in for the hub."""
+    (repository := work.folder / "repository").mkdir()
+    (repository / "README.md").write_text(CARD)
+    table("ABCD").to_parquet(repository / "a.parquet")
+    table("EFGH").to_parquet(repository / "b.parquet")
+    load = datasets.load_dataset
+
+    def from_the_folder(path, **options):
+        return load({"owner/name": str(repository)}[path], cache_dir=str(work.folder / "downloads"), **options)
+
+    monkeypatch.setattr(datasets, "load_dataset", from_the_folder)
+    second = {"path": "owner/name", "name": "second"}
+    assert read(work, ["owner/name", second | {"split": "train[:2]"}]) == "ABCDEF"
+    assert (read(work, second | {"split": "train[2:]"}), read(work, second, "val")) == ("GH", "ABCD")
+    for files, message in [
+        ("owner/absent", "'owner/absent', which is no file or folder"),
+        (second | {"name": "third"}, "'third'.*'first', 'second'"),
+        (second | {"subset": "x"}, "Give it `path`"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            read(work, files)
+    with pytest.raises(FileNotFoundError, match="matches no file"):
+        read(work, "data/absent.jsonl")

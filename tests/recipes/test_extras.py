@@ -93,7 +93,9 @@ def test_transformers_extra_with_a_users_own_script(tmp_path):
     tiny.model().save_pretrained(tmp_path / "model")
     torch.save([tiny.collate(rows) for rows in steps], tmp_path / "batches.pt")
     (tmp_path / "train.py").write_text(SCRIPT)
-    Environment(tmp_path / "venv", "transformers").output("train.py", "npu", cwd=tmp_path)
+    environment = Environment(tmp_path / "venv", "transformers")
+    assert environment.run("-c", "import accelerate", cwd=tmp_path).returncode
+    environment.output("train.py", "npu", cwd=tmp_path)
     tiny.assert_close(logged(tmp_path, "train_loss"), tiny.train(tiny.model(), [[rows] for rows in steps])["losses"])
 
 
@@ -114,7 +116,6 @@ def test_cli_extra_runs_the_readmes_command_as_the_cpu_does(tmp_path):
     # Two ranks of this model need the memory.
     ranks.stop_all()
     environment, losses = Environment(tmp_path / "venv", "cli"), {}
-    assert environment.run("-c", "import accelerate", cwd=tmp_path).returncode
     for accelerator, devices in (("npu", 2), ("cpu", 1)):
         words = {"data.train_files": Path(EXAMPLES.parent, "docs", "*.md"), "data.sequence_length": 128}
         words |= {"data.cache_dir": tmp_path / "cache", "model.export_dir": "null", "trainer.max_steps": 3}

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from lightning.pytorch import Trainer
-from torch import Tensor
+from lightning.pytorch.utilities import rank_zero_warn
 
 from lightning_seqpar.recipes.data.packing import Rows
 
@@ -32,7 +32,7 @@ class RowLoader:
     def __len__(self) -> int:
         return self._steps_from(0 if self.fill else self.rank * self.batch_size)
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch_idx in range(len(self)):
             yield self.rows.batch(self._share(batch_idx * self.rows_per_step))
 
@@ -79,6 +79,7 @@ class TrainingLoader(RowLoader):
             "shuffle": int(shuffle),
             "seed": seed if shuffle else 0,
             "data": f"{rows.corpus.digest}:{len(rows)}",
+            "rows": rows.digest(),
         }
         self._epoch = 0
         # Rows taken in this epoch by all ranks together. A short last step counts in full, so steps can be undone.
@@ -102,7 +103,7 @@ class TrainingLoader(RowLoader):
         elif epoch + self._epoch_shift != self._epoch:
             self._epoch, self._position, self._resuming = epoch + self._epoch_shift, 0, False
 
-    def __iter__(self) -> Iterator[dict[str, Tensor]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         # A generator does nothing until its first batch is asked for. Lightning calls iter() before set_epoch().
         start = self._position if self._resuming else 0
         self._resuming = False
@@ -137,12 +138,19 @@ class TrainingLoader(RowLoader):
                 f"Resume with the one that wrote it, {afresh}."
             )
         for name, value in self._identity.items():
-            if state[name] == value:
+            if state.get(name, value) == value:
                 continue
-            if name == "data":
+            # Release 0.1.0 saved no "rows", and made other targets of some prompted records.
+            if name == "data" and "rows" not in state and self.rows.corpus.is_prompted.any():
+                rank_zero_warn(
+                    "The checkpoint's training rows differ from this run's, as they do where release 0.1.0 labelled or "
+                    "cut records otherwise. The rest of this epoch may repeat or skip some."
+                )
+                continue
+            if name in ("data", "rows"):
                 raise ValueError(
                     "The training data has changed since the checkpoint was saved, so its position would skip or "
-                    f"repeat rows. Restore `train_files`, the field names and the tokenizer, {afresh}."
+                    f"repeat rows. Restore the files, the tokenizer and the data settings, {afresh}."
                 )
             was, now = (bool(state[name]), bool(value)) if name == "shuffle" else (state[name], value)
             raise ValueError(

@@ -1,195 +1,272 @@
-"""What a raw record means: its text, and which characters of it are targets."""
+"""What a raw record means: its documents, and which parts of them are targets."""
 
-import json
-import math
 import re
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from lightning_seqpar.recipes.data.reading import DataError, field_key
+from lightning_seqpar.recipes.data.columns import MARKS, SYSTEM, TOKEN_MASKS, TOOLS, VERDICTS, Fields
+from lightning_seqpar.recipes.data.messages import Message, message, read_messages, read_tools
+from lightning_seqpar.recipes.data.pretokenized import read_tokens
+from lightning_seqpar.recipes.data.template import Chat, Template
+from lightning_seqpar.recipes.data.tokenizing import Document, Encoder, Tokens
+from lightning_seqpar.recipes.data.turns import Turns
+from lightning_seqpar.recipes.data.values import (
+    DataError,
+    as_mark,
+    as_nested,
+    as_text,
+    common_start,
+    field_key,
+    is_empty,
+)
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-
-
-class Document(NamedTuple):
-    text: str
-    # Character ranges of the targets, in order. None means all of the text.
-    spans: list[tuple[int, int]] | None = None
-    # A chat template writes its own special tokens.
-    templated: bool = False
+_NAME_THE_FIELDS = "Set `text_field`, `prompt_field` and `completion_field`, or `messages_field` to the ones to use."
+_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:\s*".*"(?!\1)(role|content)"\s*:', re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Fields:
-    """The fields to look for. None rules a kind of record out."""
+class Purpose:
+    """What decides a record's documents, beside the tokenizer."""
 
-    text: str | None
-    prompt: str | None
-    completion: str | None
-    messages: str | None
+    fields: Fields
+    predicting: bool = False
+    pairs: bool = False
+    variables: Mapping[str, Any] = field(default_factory=dict)
 
-    @classmethod
-    def choose(cls, text: str | None, prompt: str | None, completion: str | None, messages: str | None) -> "Fields":
-        """Naming a field rules out the other kinds, so that a misspelt name cannot fall back to another column."""
-        if not (text or prompt or completion or messages):
-            return cls("text", "prompt", "completion", "messages")
-        if prompt or completion:
-            prompt, completion = prompt or "prompt", completion or "completion"
-        return cls(*(field_key(name) if name else None for name in (text, prompt, completion, messages)))
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        chat = (self.messages, "tools") if self.messages else ()
-        return tuple(name for name in (self.text, self.prompt, self.completion, *chat) if name)
+class Example(NamedTuple):
+    """A record's documents. Of a preference pair, those of the chosen answer are `documents`."""
+
+    documents: Sequence[Document | Tokens]
+    rejected: Sequence[Document] = ()
+
+
+class _Record:
+    """Its fields by key. It remembers which were asked for, so that the others can be reported."""
+
+    def __init__(self, raw: dict[str, Any]) -> None:
+        self.names = list(raw)
+        self.values = {field_key(name): value for name, value in raw.items()}
+        self.used: set[str] = set()
+        # What both answers of a preference pair started with.
+        self.prompt: str | list[Message] | None = None
+
+    def find(self, keys: Iterable[str]) -> str | None:
+        return next((key for key in keys if not is_empty(self.values.get(key))), None)
+
+    def has(self, keys: Iterable[str]) -> bool:
+        return not self.values.keys().isdisjoint(keys)
+
+    def take(self, key: str | None) -> Any:
+        if key is None:
+            return None
+        self.used.add(key)
+        return self.values.get(key)
+
+    def text(self, keys: Iterable[str]) -> str:
+        key = self.find(keys) or next((key for key in keys if key in self.values), None)
+        return as_text(self.take(key), key)
 
 
 class Renderer:
-    """Turns records into documents. Its errors continue a sentence that begins with the record's place."""
+    """Turns records into examples. After each, `notes` holds warnings, with `{}` where a count of records belongs."""
 
-    def __init__(self, tokenizer: Any, fields: Fields, predicting: bool) -> None:
-        self.tokenizer = tokenizer
-        self.fields = fields
-        self.predicting = predicting
-        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
-        self._special_tokens = tuple(sorted(special | {tokenizer.eos_token}, key=len, reverse=True))
-        self._special = re.compile("|".join(map(re.escape, self._special_tokens)))
+    def __init__(self, encoder: Encoder, purpose: Purpose) -> None:
+        self.encoder, self.tokenizer, self.purpose, self.fields = encoder, encoder.tokenizer, purpose, purpose.fields
+        self.notes: set[str] = set()
+        self.seen: dict[str, None] = {}
+        self.used: set[str] = set()
+        self._turns: dict[str, Turns] = {}
 
-    def __call__(self, raw: dict[str, Any] | str) -> Document | None:
+    def __call__(self, raw: dict[str, Any] | str) -> Example | None:
         """None for a record with nothing to learn from, or in prediction nothing to read."""
-        if isinstance(raw, str):
-            return Document(raw) if raw.strip() else None
-        record: dict[str | None, Any] = {field_key(name): value for name, value in raw.items()}
-        fields = self.fields
-        if not _is_empty(record.get(fields.messages)):
-            return self._chat(_messages(record[fields.messages], fields.messages), _tools(record.get("tools")))
-        if not _is_empty(record.get(fields.completion)):
-            if fields.prompt not in record:
-                raise DataError(
-                    f"has '{fields.completion}' but no '{fields.prompt}'; its fields are {list(raw)}. "
-                    "Set `prompt_field`."
-                )
-            prompt = _string(record[fields.prompt], fields.prompt)
-            text = prompt + _string(record[fields.completion], fields.completion)
-            return Document(text, [(len(prompt), len(text))])
-        if self.predicting and not _is_empty(record.get(fields.prompt)):
-            return Document(_string(record[fields.prompt], fields.prompt), [])
-        if not _is_empty(record.get(fields.text)):
-            return Document(_string(record[fields.text], fields.text))
-        if not raw or any(name in record for name in (fields.text, fields.completion, fields.messages)):
-            return None
-        if fields.prompt in record:
-            if self.predicting:
+        self.notes = set()
+        if isinstance(raw, str) and not self.purpose.pairs:
+            example = Example([Document(raw)] if raw.strip() else [])
+        else:
+            record = _Record({"text": raw} if isinstance(raw, str) else raw)
+            example = self._pair(record) if self.purpose.pairs else Example(self._documents(record))
+            is_excluded = not self.purpose.predicting and self._is_excluded(record, example)
+            self.seen |= dict.fromkeys(record.values)
+            self.used |= record.used
+            if is_excluded:
+                self.notes = {"Skipped {} that the data marks as not to be trained on."}
                 return None
-            raise DataError(
-                f"has '{fields.prompt}' but no '{fields.completion}'; its fields are {list(raw)}. "
-                "Set `completion_field`."
-            )
+        if not example.documents or (self.purpose.pairs and not example.rejected):
+            self.notes.add("Skipped {} with no text, completion or assistant turn to train on.")
+            return None
+        return example
+
+    def _is_excluded(self, record: _Record, example: Example) -> bool:
+        marks = {key: as_mark(record.take(key)) for key in MARKS if key not in record.used and record.find([key])}
+        for key in (key for key, mark in marks.items() if mark not in (0, 1)):
+            self.notes.add(f"The `{key}` of {{}} is neither 0 nor 1, and is ignored.")
+        # Beside plain text, a label is a class. As a number it may be one anywhere.
+        is_answer = any(isinstance(each, Document) and each.spans for each in example.documents)
+        verdict = as_mark(record.take(record.find(VERDICTS))) if is_answer else None
+        if verdict == 0 and verdict is not False:
+            self.notes.add("The `label` of {} is 0, and they are trained on. To skip a record, make it false.")
+        return verdict is False or 0 in marks.values()
+
+    def _documents(self, record: _Record) -> Sequence[Document | Tokens]:
+        fields, predicting = self.fields, self.purpose.predicting
+        has_tokens = record.find(fields.tokens)
+        if has_tokens and record.find(TOKEN_MASKS):
+            return self._tokens(record)
+        if "chosen" in fields.main and record.find(["chosen"]) and not record.find(fields.completion):
+            if record.find(["rejected"]):
+                self.notes.add("Only the chosen answer of {} is used. To train on both, use DPO.")
+            self._separate_prompt(record)
+            return self._answer(record, record.take("chosen"))
+        if key := record.find(fields.messages):
+            return self._chat(record, self._marked(record, read_messages(record.take(key), key)))
+        if key := record.find(fields.completion):
+            if not record.has(fields.prompt):
+                raise DataError(
+                    f"has '{key}' but no '{fields.prompt[0]}'; its fields are {record.names}. Set `prompt_field`."
+                )
+            return self._answer(record, record.take(key))
+        if record.has(fields.instruction) and (key := record.find(fields.output)):
+            return self._answer(record, record.text([key]))
+        if predicting and record.find((*fields.prompt, *fields.instruction)):
+            return self._answer(record, "")
+        if key := record.find(fields.text):
+            return [Document(record.text([key]))]
+        if has_tokens:
+            return self._tokens(record)
+        answers = (*fields.text, *fields.completion, *fields.messages, *fields.tokens, "chosen")
+        if not record.names or record.has(answers) or (record.has(fields.instruction) and record.has(fields.output)):
+            return []
+        if not record.has((*fields.prompt, *fields.instruction)):
+            raise DataError(f"has the fields {record.names}, and none of {list(fields.main)}. {_NAME_THE_FIELDS}")
+        if predicting:
+            return []
+        given, wanted = (
+            (fields.prompt, fields.completion) if record.has(fields.prompt) else (fields.instruction, fields.output)
+        )
         raise DataError(
-            f"has the fields {list(raw)}, and none of {[name for name in fields.names if name != 'tools']}. "
-            "Set `text_field`, `prompt_field` and `completion_field`, or `messages_field` to the ones to use."
+            f"has '{given[0]}' but no '{wanted[0]}'; its fields are {record.names}. "
+            "Set `prompt_field` and `completion_field`."
         )
 
-    def _chat(self, messages: list[dict[str, Any]], tools: Any) -> Document | None:
+    def _tokens(self, record: _Record) -> list[Tokens]:
+        documents = read_tokens(record.take, len(self.tokenizer))
+        if self.purpose.predicting and len(documents) > 1:
+            raise DataError("holds several packed documents. To predict, store each as a record of its own.")
+        return [each for each in documents if self.purpose.predicting or each.targets[1:].any()]
+
+    def _pair(self, record: _Record) -> Example:
+        if not (record.has(["chosen"]) and record.has(["rejected"])):
+            raise DataError(f"has the fields {record.names}, but DPO needs 'chosen' and 'rejected'.")
+        if not (record.find(["chosen"]) and record.find(["rejected"])):
+            return Example([])
+        self._separate_prompt(record)
+        return Example(self._answer(record, record.take("chosen")), self._answer(record, record.take("rejected")))
+
+    def _separate_prompt(self, record: _Record) -> None:
+        """If the answers of a pair repeat the conversation or the text before them, make that the prompt."""
+        names = [name for name in ("chosen", "rejected") if record.find([name])]
+        sides = [record.values[name] for name in names]
+        if all(map(_holds_messages, sides)):
+            chats = list(map(read_messages, sides, names))
+            if chats[0][0]["role"] != "assistant":
+                shared = len(common_start(chats[0][:-1], chats[-1][:-1]))
+                record.prompt, sides = chats[0][:shared], [chat[shared:] for chat in chats]
+        elif not record.has((*self.fields.prompt, *self.fields.instruction, *self.fields.messages)):
+            texts = list(map(as_text, sides, names))
+            shared = max("".join(common_start(texts[0], texts[-1])).rfind(" "), 0)
+            record.prompt, sides = texts[0][:shared], [text[shared:] for text in texts]
+        record.values |= dict(zip(names, sides, strict=True))
+
+    def _prompt(self, record: _Record) -> str | list[Message]:
+        fields = self.fields
+        if record.prompt is not None:
+            record.used |= {*fields.prompt, *fields.messages}
+            return record.prompt
+        key = record.find(fields.messages) or record.find(fields.prompt)
+        if key and (key in fields.messages or _holds_messages(record.values[key])):
+            return read_messages(record.take(key), key)
+        is_alpaca = not key and record.has(fields.instruction)
+        text = record.text(fields.instruction if is_alpaca else fields.prompt)
+        given = record.text(["input"]) if is_alpaca or fields.prompt == ("instruction",) else ""
+        if not is_alpaca:
+            return _paragraphs(text, given)
+        history = as_nested(record.take(record.find(["history"])), "history") or []
+        if not isinstance(history, list) or not all(isinstance(each, list) and len(each) == 2 for each in history):
+            raise DataError(f"has {history!r:.60} in 'history'. Store a list of [instruction, output] there.")
+        if not self.tokenizer.chat_template:
+            earlier = [f"### Instruction:\n{asked}\n\n### Response:\n{answer}" for asked, answer in history]
+            return _paragraphs(
+                *earlier, f"### Instruction:\n{text}", given and f"### Input:\n{given}", "### Response:\n"
+            )
+        roles = [
+            message(role, as_text(x, "history"))
+            for each in history
+            for role, x in zip(("user", "assistant"), each, strict=True)
+        ]
+        return [*roles, message("user", _paragraphs(text, given))]
+
+    def _answer(self, record: _Record, answer: Any) -> list[Document]:
+        """The record's prompt, and then the answer as its targets. If either is messages, both are."""
+        prompt = self._prompt(record)
+        if isinstance(prompt, str) and not _holds_messages(answer):
+            prompt = _paragraphs(record.text(SYSTEM), prompt)
+            text = prompt + as_text(answer, "completion")
+            return [Document(text, [(len(prompt), len(text))] if len(text) > len(prompt) else [])]
+        context = [message("user", prompt)] if isinstance(prompt, str) else [x | {"train": False} for x in prompt]
+        if _holds_messages(answer):
+            return self._chat(record, context + read_messages(answer, "completion"))
+        return self._chat(record, context + [message("assistant", as_text(answer, "completion"))] * (answer != ""))
+
+    def _marked(self, record: _Record, messages: list[Message]) -> list[Message]:
+        """With the record's `loss_mask`, if that has an entry for each message."""
+        if not isinstance(mask := record.values.get("loss_mask"), list):
+            return messages
+        if len(record.take("loss_mask")) != len(messages):
+            raise DataError(f"has {len(mask)} entries in 'loss_mask' and {len(messages)} messages. Give each one.")
+        return [each | {"train": each["train"] and bool(mark)} for each, mark in zip(messages, mask, strict=True)]
+
+    def _chat(self, record: _Record, messages: list[Message]) -> list[Document]:
         if not self.tokenizer.chat_template:
             raise DataError(
                 f"is a chat, but the tokenizer '{self.tokenizer.name_or_path}' has no chat template. "
-                "Set `tokenizer` to one that has, such as the model's instruct version."
+                "Set `chat_template`, or set `tokenizer` to one that has, such as the model's instruct version."
             )
-
-        def render(count: int, prompt: bool) -> str:
-            try:
-                return self.tokenizer.apply_chat_template(
-                    messages[:count], tools=tools, tokenize=False, add_generation_prompt=prompt
-                )
-            except Exception as error:  # A template is a program, and may raise anything.
-                raise DataError(f"is refused by the chat template ({error}). Correct its messages.") from error
-
-        text = render(len(messages), self.predicting and messages[-1]["role"] != "assistant")
-        spans: list[tuple[int, int]] = []
-        for index, message in enumerate(messages):
-            if message["role"] != "assistant":
-                continue
-            before = render(index, True) if index else None
-            through = text if index == len(messages) - 1 else render(index + 1, False)
-            span = self._turn(text, before, through, message.get("content", ""), spans[-1][1] if spans else 0)
-            if span is None:
-                raise DataError(
-                    f"has an assistant turn (message {index + 1}) that cannot be found in the chat template's output. "
-                    "End the conversation at that turn, or write it as a prompt and a completion."
-                )
-            spans.append(span)
-        return Document(text, spans, templated=True) if spans or self.predicting else None
-
-    def _turn(self, text: str, before: str | None, through: str, content: str, floor: int) -> tuple[int, int] | None:
-        """What the model writes in one turn: from the end of the generation prompt through the end-of-turn token."""
-        start = through.rfind(content.strip()) if before is None else _shared_length(text, before)
-        if start < floor:
-            return None
-        if text.startswith(through):
-            trimmed = through.rstrip()
-            return start, len(trimmed if trimmed.endswith(self._special_tokens) else through)
-        # Some templates write the last turn differently, and drop the reasoning of earlier ones.
-        answer = content.rpartition("</think>")[2].strip()
-        found = text.find(answer, start)
-        closing = self._special.search(text, found + len(answer))
-        if found < 0 or closing is None or self.tokenizer.eos_token in text[start:found]:
-            return None
-        return start, closing.end()
+        if not is_empty(system := record.text(SYSTEM)):
+            if messages[0]["role"] not in ("system", "developer"):
+                messages = [message("system", system), *messages]
+            elif messages[0]["content"].strip() != system.strip():
+                raise DataError("has a system message, and another text in 'system'. Remove one.")
+        own = as_nested(record.take(record.find(["chat_template_kwargs"])), "chat_template_kwargs") or {}
+        if not isinstance(own, dict):
+            raise DataError(f"has {own!r:.60} in 'chat_template_kwargs'. Store an object there.")
+        if isinstance(record.values.get("documents"), list):
+            own = own | {"documents": record.take("documents") or None}
+        given = {**self.purpose.variables, **{name: value for name, value in own.items() if value is not None}}
+        tools = read_tools(record.take(record.find(TOOLS)))
+        chat = Chat(messages, given | {"tools": tools} if tools else given)
+        source = self.tokenizer.get_chat_template(None, tools)
+        if source not in self._turns:
+            template = Template(source, self.tokenizer, chat)
+            self._turns[source] = Turns(template, self.encoder, lambda note: self.notes.add(note))
+        turns = self._turns[source]
+        for name in (name for name in given if not turns.template.reads(name)):
+            self.notes.add(f"The chat template has no variable `{name}`, which is set for {{}}.")
+        if not self.purpose.predicting:
+            return turns.documents(chat)
+        if messages[-1]["role"] != "assistant":
+            return [turns.prompt(chat)]
+        last = len(messages) - 1
+        return turns.documents(Chat([x | {"train": at == last} for at, x in enumerate(messages)], chat.variables))
 
 
-def _shared_length(text: str, prefix: str) -> int:
-    if text.startswith(prefix):
-        return len(prefix)
-    return next((at for at, (a, b) in enumerate(zip(text, prefix, strict=False)) if a != b), len(text))
-
-
-def _is_empty(value: Any) -> bool:
+def _holds_messages(value: object) -> bool:
+    """A table holds messages as JSON text, which is told from an answer in JSON by its first key."""
     if isinstance(value, str):
-        return not value or value.isspace()
-    return value is None or value == [] or (isinstance(value, float) and math.isnan(value))
+        return bool(_MESSAGES_AS_JSON.match(value))
+    return isinstance(value, list | dict)
 
 
-def _string(value: Any, name: str | None) -> str:
-    if isinstance(value, str):
-        return value
-    if _is_empty(value):
-        return ""
-    if isinstance(value, int | float | Decimal):
-        return json.dumps(value) if isinstance(value, bool) else str(value)
-    raise DataError(
-        f"has {value!r:.60} in '{name}', where text is expected. "
-        "Store a string there; a list of chat messages belongs in `messages_field`."
-    )
-
-
-def _nested(value: Any, name: str | None) -> Any:
-    """A table holds a list as JSON text."""
-    try:
-        return json.loads(value, strict=False) if isinstance(value, str) else value
-    except json.JSONDecodeError as error:
-        raise DataError(
-            f"has {value!r:.60} in '{name}', which is not JSON ({error.msg}). Store a JSON list."
-        ) from error
-
-
-def _tools(value: Any) -> Any:
-    return None if _is_empty(value) else _nested(value, "tools")
-
-
-def _messages(value: Any, name: str | None) -> list[dict[str, Any]]:
-    value = _nested(value, name)
-    messages = []
-    for item in value if isinstance(value, list) and value else [None]:
-        if not isinstance(item, dict) or "role" not in item or not ("content" in item or item.get("tool_calls")):
-            raise DataError(
-                f"has {item or value!r:.80} in '{name}'. Store a list of messages there, "
-                'each like {"role": "user", "content": "..."}.'
-            )
-        role = field_key(str(item["role"]))
-        if role not in _ROLES:
-            raise DataError(f"has a message with the role {item['role']!r}. Use one of {', '.join(_ROLES)}.")
-        # Parquet gives every message every key, and templates test whether a key is present.
-        message = {key: part for key, part in item.items() if part is not None}
-        messages.append({**message, "role": role, "content": _string(item.get("content"), "content")})
-    return messages
+def _paragraphs(*parts: str) -> str:
+    return "\n\n".join(filter(None, parts))
