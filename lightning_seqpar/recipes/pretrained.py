@@ -32,7 +32,7 @@ class Pretrained:
 
     @cached_property
     def _adapter_file(self) -> str | None:
-        return require("transformers.utils").find_adapter_config_file(os.path.expanduser(self.name_or_path))
+        return find_file(self.name_or_path, "adapter_config.json")
 
     @property
     def continues_adapter(self) -> bool:

@@ -112,7 +112,7 @@ def test_dpo_weights_pairs_equally_over_data_ranks_and_micro_batches(source, tmp
     expected = plain_loops.train(plain, objective, 2, RATE)
     assert_same_run(tmp_path, expected)
     tiny.assert_close(logged(tmp_path, "val_loss")[0], expected["losses"][1])
-    assert DPO.load_from_checkpoint(next(tmp_path.glob("**/*.ckpt"))).beta == 0.3
+    assert DPO.load_from_checkpoint(next(tmp_path.glob("**/*.ckpt")), map_location="cpu").beta == 0.3
 
 
 def test_train_loss_is_the_whole_steps(source, tmp_path):
@@ -141,11 +141,11 @@ def test_dora_goes_on_from_its_folder_and_either_checkpoint_form_exports(source,
     )
     tiny.assert_close(logged(first, "train_loss") + logged(second, "train_loss"), expected["losses"])
 
-    for flags in ([], ["--adapter=apart"]):
+    for kind, flags in [(transformers.AutoModelForCausalLM, []), (peft.AutoPeftModelForCausalLM, ["--adapter=apart"])]:
         folder = tmp_path / f"out{len(flags)}"
         command("export", str(next(second.glob("**/*.ckpt"))), str(folder), *flags)
         assert (folder / "adapter_config.json").exists() == bool(flags)
-        tiny.assert_close(logits(transformers.AutoModelForCausalLM.from_pretrained(folder)), logits(expected["model"]))
+        tiny.assert_close(logits(kind.from_pretrained(folder)), logits(expected["model"]))
     command("export", str(next(first.glob("**/*.ckpt"))), str(tmp_path / "whole"), "--adapter=apart")
     tiny.assert_close(
         *(load_file(each / "adapter_model.safetensors") for each in (tmp_path / "whole", first / "export")), 0
@@ -175,7 +175,7 @@ def vision_language_model(name):
     text = tiny.SIZES | {"vocab_size": 512, "max_position_embeddings": 256}
     vision = {"hidden_size": 16, "intermediate_size": 32}
     if name == "qwen3_5":
-        text |= families.FAMILIES["qwen3_5_text"]
+        text |= families.DELTA
         text["rope_parameters"] = {
             "rope_type": "default",
             "rope_theta": 1e4,

@@ -127,7 +127,7 @@ class Encoder:
 
     def _continuation(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and offsets of a text that follows other tokens, so without the space that a first word gets."""
-        anchor = next((each for each in "\n\x01" if self.keeps_tokens(each, text)), self.eos)
+        anchor = next((each for each in ("\n", "\x01", "0") if self.keeps_tokens(each, text)), self.eos)
         alone, joined = self._encode([anchor, anchor + text], offsets=True)
         return np.array(joined.ids[len(alone) :], np.int32), _offsets(joined)[len(alone) :] - len(anchor)
 
