@@ -2,6 +2,7 @@
 
 import json
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
 
 from lightning_seqpar import SequenceParallelMixin
-from lightning_seqpar.recipes.data import TextDataModule
+from lightning_seqpar.recipes.data import TextDataModule, sources
+from tests import ranks
 from tests.recipes.test_data import Workspace
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -288,3 +290,19 @@ def test_lightning_cli(make, tmp_path, monkeypatch):
     cli = LightningCLI(Recorder, TextDataModule, args=["fit", "--config", str(config)], seed_everything_default=False)
     assert cli.model.rows == epochs(make(), 1)
     assert cli.model.validated_after == [0, ROWS]
+
+
+def fit_and_count_hashes(settings):
+    with mock.patch.object(sources, "file_digest", wraps=sources.file_digest) as digest:
+        trainer = Trainer(**QUIET, devices=2, strategy="ddp", max_steps=1, enable_checkpointing=False)
+        trainer.fit(Recorder(), datamodule=TextDataModule(**settings))
+    return digest.call_count
+
+
+def test_one_rank_of_a_node_hashes_the_files_once(make):
+    settings = {
+        "tokenizer": make.work.tokenizer,
+        "train_files": make.path,
+        "cache_dir": str(make.work.folder / "cache"),
+    }
+    assert ranks.run(2, fit_and_count_hashes, settings | {"val_share": 0.2}) == [1, 0]

@@ -1,0 +1,92 @@
+# lightning.pytorch==2.6.6
+seed_everything: 0
+trainer:
+  accelerator: auto
+  strategy: seqpar
+  devices: '1'
+  num_nodes: 1
+  precision: null
+  logger: null
+  callbacks:
+  - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+    init_args:
+      dirpath: null
+      filename: '{step}'
+      monitor: null
+      verbose: false
+      save_last: null
+      save_top_k: -1
+      save_on_exception: false
+      save_weights_only: false
+      mode: min
+      auto_insert_metric_name: true
+      every_n_train_steps: 2
+      train_time_interval: null
+      every_n_epochs: null
+      save_on_train_epoch_end: null
+      enable_version_counter: true
+  fast_dev_run: false
+  max_epochs: null
+  min_epochs: null
+  max_steps: 4
+  min_steps: null
+  max_time: null
+  limit_train_batches: null
+  limit_val_batches: null
+  limit_test_batches: null
+  limit_predict_batches: null
+  overfit_batches: 0.0
+  val_check_interval: null
+  check_val_every_n_epoch: 1
+  num_sanity_val_steps: null
+  log_every_n_steps: 1
+  enable_checkpointing: null
+  enable_progress_bar: false
+  enable_model_summary: null
+  accumulate_grad_batches: 1
+  gradient_clip_val: null
+  gradient_clip_algorithm: null
+  deterministic: null
+  benchmark: null
+  inference_mode: true
+  use_distributed_sampler: true
+  profiler: null
+  detect_anomaly: false
+  barebones: false
+  plugins: null
+  sync_batchnorm: false
+  reload_dataloaders_every_n_epochs: 0
+  default_root_dir: null
+  enable_autolog_hparams: true
+  model_registry: null
+model:
+  name_or_path: model
+  learning_rate: 0.01
+  weight_decay: 0.1
+  warmup_steps: 0
+  activation_checkpointing: false
+  loss_reduction: token
+  export_dir: export
+data:
+  tokenizer: model
+  train_files: chats.jsonl
+  val_files: null
+  test_files: null
+  predict_files: null
+  sequence_length: 256
+  batch_size: 1
+  text_field: null
+  prompt_field: null
+  completion_field: null
+  messages_field: null
+  text_unit: file
+  encoding: utf-8-sig
+  shuffle: true
+  seed: 0
+  cache_dir: cache
+predictions:
+  path: predictions.jsonl
+optimizer: null
+lr_scheduler: null
+ckpt_path: null
+weights_only: null
