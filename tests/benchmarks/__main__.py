@@ -27,6 +27,8 @@ BENCHMARKS = {
     "recurrence": "state_passing.main",
     "slow-recurrence": "state_passing.main",
     "sparse": "hybrids.sparse",
+    "tokenising": "fine_tuning.tokenising",
+    "fine-tuning": "fine_tuning.main",
     "boundary": "boundary.main",
     "wide": "wide.main",
     "traffic": "traffic.main",

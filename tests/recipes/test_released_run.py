@@ -1,4 +1,4 @@
-"""`released/` holds what release 0.1.0 wrote in a run of 4 steps: its settings, its log and the checkpoint of step 2."""
+"""`released/` holds the settings, the log and the checkpoint of step 2 from a run of 4 steps with release 0.1.0."""
 
 import csv
 import shutil
