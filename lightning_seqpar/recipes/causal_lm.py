@@ -1,6 +1,7 @@
 """A ready LightningModule that fine-tunes a transformers causal language model."""
 
 import warnings
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Literal, get_args, override
@@ -12,6 +13,7 @@ from torch import Tensor
 from lightning_seqpar.distributed.gradients import gradient_norm
 from lightning_seqpar.recipes.data import TextDataModule
 from lightning_seqpar.recipes.exporting import ExportDtype, write_export
+from lightning_seqpar.recipes.frozen_base import FROZEN_BASE_KEY, FrozenBase
 from lightning_seqpar.recipes.limits import check_limits
 from lightning_seqpar.recipes.optimization import Optimization
 from lightning_seqpar.recipes.pretrained import Pretrained
@@ -101,6 +103,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         if export_dtype not in get_args(ExportDtype):
             raise ValueError(f"`export_dtype` is {export_dtype!r}. Use one of {', '.join(get_args(ExportDtype))}.")
         self.model: Any = None
+        self._frozen = FrozenBase(frozenset(), "")
         self.metrics = torch.nn.ModuleDict({"train_loss": TokenLoss()})
         for stage in ("val", "test"):
             kinds = {"loss": TokenLoss, "perplexity": Perplexity, "accuracy": TokenAccuracy}
@@ -122,6 +125,9 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
             strategy.settings, wanted = replace(strategy.settings, activation_checkpointing=kind), False
         if self.model is None:
             self.model = self._load().train()
+            if self.source.has_adapter:
+                frozen = FrozenBase.of(self.model)
+                self._frozen = frozen if strategy is None else strategy.broadcast(frozen)
             if wanted:
                 enable = getattr(self.model, "activation_checkpointing_enable", None)
                 (enable or self.model.gradient_checkpointing_enable)()
@@ -194,6 +200,10 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
 
     @override
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        if self._frozen.names:
+            checkpoint[FROZEN_BASE_KEY] = self._frozen.digest
+            for key in self._frozen.left_out_of(checkpoint["state_dict"]):
+                del checkpoint["state_dict"][key]
         if data := self._data:
             used = {"name": str(data.tokenizer), "chat_template": data.loaded_tokenizer.chat_template}
             checkpoint[TOKENIZER_KEY] = used | {"stop_tokens": self._stop_tokens()}
@@ -206,6 +216,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
                 "Only one of the checkpoint and this run has a LoRA adapter. To start from the checkpoint's weights, "
                 "write them out with `lightning-seqpar export`, and set `name_or_path` to that folder."
             )
+        self._frozen.check(checkpoint.get(FROZEN_BASE_KEY), self.source.base)
         if trainer is None or trainer.state.fn != "fit" or "optimizer_states" not in checkpoint:
             return
         before = replace(self.optimization, optimizer=saved.get("optimizer", "AdamW"))
@@ -219,6 +230,12 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         )
         if self._has_new_settings:
             checkpoint["lr_schedulers"] = []
+
+    @override
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        return super().load_state_dict(
+            {**self._frozen.left_out_of(plain_state_dict(self)), **state_dict}, *args, **kwargs
+        )
 
     @override
     def on_train_start(self) -> None:
@@ -240,10 +257,12 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
 
     def export(self, folder: str | Path) -> None:
         """Write the model, and the data module's tokenizer, for `from_pretrained`. Every rank must call this."""
-        state, trainer = gather_tensors(plain_state_dict(self.model)), attached_trainer(self)
+        trained = {name: x for name, x in plain_state_dict(self.model).items() if name not in self._frozen.names}
+        state, trainer = gather_tensors(trained), attached_trainer(self)
         tokenizer = getattr(getattr(trainer, "datamodule", None), "loaded_tokenizer", None)
         if self.global_rank == 0:
             options: dict[str, Any] = {"dtype": self.export_dtype, "merge_adapter": self.merge_adapter}
+            options["frozen_digest"] = self._frozen.digest
             # Loading a model draws random numbers, and the other ranks do not.
             with torch.random.fork_rng(devices=[]):
                 write_export(Path(folder), self.source, state, tokenizer, self._stop_tokens(), **options)

@@ -8,6 +8,7 @@ from typing import Any, get_args
 from lightning_seqpar.recipes.causal_lm import TOKENIZER_KEY
 from lightning_seqpar.recipes.data.tokenizing import load_tokenizer
 from lightning_seqpar.recipes.exporting import ExportDtype, write_export
+from lightning_seqpar.recipes.frozen_base import FROZEN_BASE_KEY
 from lightning_seqpar.recipes.pretrained import Pretrained
 from lightning_seqpar.trainer.files import load_file
 from lightning_seqpar.trainer.shard_folders import load_index, read_shards
@@ -50,7 +51,6 @@ def main(args: list[str]) -> None:
     tokenizer.chat_template = used.get("chat_template", tokenizer.chat_template)
     state = {key.removeprefix("model."): x for key, x in checkpoint["state_dict"].items() if key.startswith("model.")}
     stop_tokens = used.get("stop_tokens", [tokenizer.eos_token])
-    merges = given.adapter == "merged"
-    write_export(
-        given.folder, source, read_shards(state, {}), tokenizer, stop_tokens, dtype=given.dtype, merge_adapter=merges
-    )
+    options: dict[str, Any] = {"dtype": given.dtype, "merge_adapter": given.adapter == "merged"}
+    options["frozen_digest"] = checkpoint.get(FROZEN_BASE_KEY)
+    write_export(given.folder, source, read_shards(state, {}), tokenizer, stop_tokens, **options)

@@ -11,6 +11,7 @@ import torch
 from lightning.pytorch.utilities import rank_zero_info, rank_zero_warn
 from torch import Tensor
 
+from lightning_seqpar.recipes.frozen_base import FrozenBase
 from lightning_seqpar.recipes.pretrained import Pretrained, find_file
 
 ExportDtype = Literal["source", "trained", "float32", "bfloat16", "float16"]
@@ -33,6 +34,7 @@ def write_export(
     *,
     dtype: ExportDtype,
     merge_adapter: bool,
+    frozen_digest: str | None,
 ) -> None:
     """`state` is that of `source.load()`. It goes into a newly loaded model, which has what training left out."""
     trained = next(x.dtype for x in state.values() if x.is_floating_point())
@@ -40,8 +42,15 @@ def write_export(
     # transformers keeps some tensors in fp32, whatever the dtype.
     dtypes = {name: x.dtype for name, x in model.state_dict().items()}
     if source.has_adapter:
-        model = source.with_adapter(model)
-        _assign(model, state)
+        # The adapter is merged before any rounding.
+        model = source.load(torch.float32 if merge_adapter else "auto")
+        frozen = FrozenBase.of(model)
+        frozen.check(frozen_digest, source.base)
+        _assign(
+            model,
+            {name: x.float() if merge_adapter and x.is_floating_point() else x for name, x in state.items()},
+            frozen.names,
+        )
         model = model.merge_and_unload() if merge_adapter else model
     elif state.keys() == dtypes.keys():
         _assign(model, state)
@@ -73,10 +82,10 @@ def write_export(
     rank_zero_info(f"Exported the {'adapter' if is_apart else 'model'} to {folder}")
 
 
-def _assign(model: torch.nn.Module, state: Mapping[str, Tensor]) -> None:
-    """In the state's own dtype, so that an adapter is merged before any rounding. Tied weights stay tied."""
+def _assign(model: torch.nn.Module, state: Mapping[str, Tensor], frozen: frozenset[str] = frozenset()) -> None:
+    """In the state's own dtype. Tied weights stay tied."""
     own = model.state_dict(keep_vars=True)
-    for name in {**own, **state}:
+    for name in sorted((own.keys() - frozen) | state.keys()):
         if name not in own or name not in state or own[name].shape != state[name].shape:
             raise ValueError(f"The trained weights and the model that they started from differ in `{name}`.")
         own[name].data = state[name].detach().to("cpu", copy=True)

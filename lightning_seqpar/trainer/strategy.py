@@ -317,6 +317,9 @@ class SequenceParallelStrategy(DataRanks, SavingStrategy):
             self.gradient_sync.release_parameters()
             self._swaps.set(self.lightning_module, "cpu", lambda: None)
             self.hide_optimizers(self._swaps)
+        elif self.lightning_module is not None and any(x.is_meta for x in self.lightning_module.parameters()):
+            # The run failed before this rank got its weights. Moving them would raise, and hide that error.
+            self._swaps.set(self.lightning_module, "cpu", lambda: None)
         for hook in self._hooks:
             hook.remove()
         super().teardown()

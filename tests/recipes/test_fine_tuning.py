@@ -11,6 +11,7 @@ import transformers
 from safetensors.torch import load_file
 
 from lightning_seqpar.recipes.dpo import DPO
+from lightning_seqpar.recipes.export_command import open_checkpoint
 from tests import ranks, tiny
 from tests.mixing import families
 from tests.recipes import plain_loops, templates
@@ -303,3 +304,24 @@ def test_an_adapter_for_another_model_is_refused(source, tmp_path):
     path.write_text(json.dumps(config | {"base_model_name_or_path": str(source)}))
     flags = words(path.parent, tmp_path, 1, data__train_files=CHATS)
     assert "its base model differ in" in ranks.run(1, exit_message, "fit", *flags)[0]
+
+
+@pytest.mark.parametrize("mesh", [{}, {"fsdp": True}, {"fsdp": True, "sharded_checkpoints": True}])
+@pytest.mark.abridged
+def test_an_adapters_checkpoint_leaves_out_its_base_and_resumes_on_that_base_only(source, tmp_path, mesh):
+    first, second = tmp_path / "first", tmp_path / "second"
+    settings = {"data__train_files": PAIRS, "trainer__strategy": strategy(**mesh)}
+    ranks.run(2, command, "fit", *words(source, first, 2, steps=1, model__lora=LORA, dpo__reference="copy", **settings))
+    settings["ckpt_path"] = next(first.glob("**/*.ckpt"))
+    assert all("lora_" in key for key in open_checkpoint(settings["ckpt_path"])["state_dict"])
+    ranks.run(2, command, "fit", *words(source, second, 2, **settings))
+    plain = plain_loops.load(source, LORA)
+    expected = plain_loops.train(plain, plain_loops.preferences(tokenizer_of(source), PAIRS, plain, 0.1), 2, RATE)
+    assert_same_run(second, expected | {name: expected[name][1:] for name in ("losses", "norms")})
+
+    other = shutil.copytree(source, tmp_path / "other")
+    tiny.model(seed=1, vocab_size=512, tie_word_embeddings=True).save_pretrained(other)
+    assert "other weights" in exit_message("export", str(settings["ckpt_path"]), str(second), f"--source={other}")
+    assert all(
+        "other weights" in each for each in ranks.run(2, exit_message, "fit", *words(other, second, 2, **settings))
+    )
