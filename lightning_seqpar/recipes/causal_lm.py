@@ -12,20 +12,24 @@ from torch import Tensor
 
 from lightning_seqpar.distributed.gradients import gradient_norm
 from lightning_seqpar.recipes.data import TextDataModule
-from lightning_seqpar.recipes.exporting import ExportDtype, write_export
+from lightning_seqpar.recipes.exporting import ExportDtype, check_destination, write_export
 from lightning_seqpar.recipes.frozen_base import FROZEN_BASE_KEY, FrozenBase
 from lightning_seqpar.recipes.limits import check_limits
 from lightning_seqpar.recipes.optimization import Optimization
-from lightning_seqpar.recipes.pretrained import Pretrained
+from lightning_seqpar.recipes.pretrained import Pretrained, tower_parameters
+from lightning_seqpar.recipes.saved_runs import (
+    TOKENIZATION_KEY,
+    Tokenization,
+    describe_tokenization,
+    require_same_tensors,
+    trained_tokenizer,
+)
 from lightning_seqpar.step.metrics import Perplexity, TokenAccuracy, TokenLoss
 from lightning_seqpar.trainer.checkpoints import gather_tensors, plain_state_dict
 from lightning_seqpar.trainer.mixins import SequenceParallelMixin
 from lightning_seqpar.trainer.monitor import SequenceParallelMonitor
 from lightning_seqpar.trainer.private import attached_trainer
 from lightning_seqpar.trainer.strategy import SequenceParallelStrategy
-
-# Where a checkpoint says how its data was tokenised, for `lightning-seqpar export`.
-TOKENIZER_KEY = "tokenizer"
 
 
 class CausalLM(SequenceParallelMixin, pl.LightningModule):
@@ -75,6 +79,9 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
+        # A checkpoint that holds a Path would not load with `weights_only`.
+        name_or_path, export_dir = str(name_or_path), export_dir and str(export_dir)
+        self.hparams.update(name_or_path=name_or_path, export_dir=export_dir)
         self.source = Pretrained(name_or_path, config, lora, trust_remote_code)
         self.optimization = Optimization(
             learning_rate,
@@ -98,8 +105,8 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
             raise ValueError(
                 f"`activation_checkpointing={activation_checkpointing!r}` is unknown. Use 'fast' or 'lean'."
             )
-        if export_dir is not None and Path(export_dir).is_file():
-            raise ValueError(f"`export_dir` is {export_dir!r}, which is a file. Name a folder.")
+        if export_dir is not None:
+            check_destination(Path(export_dir), self.source)
         if export_dtype not in get_args(ExportDtype):
             raise ValueError(f"`export_dtype` is {export_dtype!r}. Use one of {', '.join(get_args(ExportDtype))}.")
         self.model: Any = None
@@ -111,6 +118,7 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         # Over the optimizer step's micro-batches: each logged value's sum, and under "count" what they are means over.
         self._totals: dict[str, Tensor] = {}
         self._has_new_settings = False
+        self._tokenization: Tokenization = {}
 
     @override
     def configure_callbacks(self) -> list[pl.Callback]:
@@ -193,7 +201,10 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
     @override
     def configure_optimizers(self) -> Any:
         settings = replace(self.optimization, learning_rate=self.learning_rate)
-        optimizer = settings.build_optimizer(self.model)
+        # Checkpoints of format 1 have a tower among their optimizer's parameters.
+        optimizer = settings.build_optimizer(
+            self.model, set() if self.source.has_adapter else set(tower_parameters(self.model))
+        )
         schedule = settings.build_schedule(optimizer, self.trainer.estimated_stepping_batches)
         self._fresh_groups = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
         return {"optimizer": optimizer, "lr_scheduler": schedule}
@@ -204,18 +215,24 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
             checkpoint[FROZEN_BASE_KEY] = self._frozen.digest
             for key in self._frozen.left_out_of(checkpoint["state_dict"]):
                 del checkpoint["state_dict"][key]
-        if data := self._data:
-            used = {"name": str(data.tokenizer), "chat_template": data.loaded_tokenizer.chat_template}
-            checkpoint[TOKENIZER_KEY] = used | {"stop_tokens": self._stop_tokens()}
+        checkpoint[TOKENIZATION_KEY] = self._current_tokenization()
+
+    def _current_tokenization(self) -> Tokenization:
+        return self._tokenization | describe_tokenization(self._data, self.source) if self._data else self._tokenization
 
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, trainer = checkpoint.get("hyper_parameters", {}), attached_trainer(self)
-        if ("lora_" in "".join(checkpoint["state_dict"])) != self.source.has_adapter:
-            raise ValueError(
-                "Only one of the checkpoint and this run has a LoRA adapter. To start from the checkpoint's weights, "
-                "write them out with `lightning-seqpar export`, and set `name_or_path` to that folder."
-            )
+        self._tokenization, state, own = (
+            checkpoint.get(TOKENIZATION_KEY, {}),
+            checkpoint["state_dict"],
+            plain_state_dict(self),
+        )
+        # DPO's reference, where this module has none.
+        for key in [key for key in state if key.startswith("reference.") and not hasattr(self, "reference")]:
+            del state[key]
+        if self.strict_loading:
+            require_same_tensors(state, own, frozenset(self._frozen.left_out_of(own)))
         self._frozen.check(checkpoint.get(FROZEN_BASE_KEY), self.source.base)
         if trainer is None or trainer.state.fn != "fit" or "optimizer_states" not in checkpoint:
             return
@@ -259,16 +276,15 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
         """Write the model, and the data module's tokenizer, for `from_pretrained`. Every rank must call this."""
         trained = {name: x for name, x in plain_state_dict(self.model).items() if name not in self._frozen.names}
         state, trainer = gather_tensors(trained), attached_trainer(self)
-        tokenizer = getattr(getattr(trainer, "datamodule", None), "loaded_tokenizer", None)
         if self.global_rank == 0:
+            used = self._current_tokenization()
+            tokenizer = getattr(getattr(trainer, "datamodule", None), "loaded_tokenizer", None)
+            if tokenizer is None and used:
+                tokenizer = trained_tokenizer(used, self.source)
             options: dict[str, Any] = {"dtype": self.export_dtype, "merge_adapter": self.merge_adapter}
             options["frozen_digest"] = self._frozen.digest
             # Loading a model draws random numbers, and the other ranks do not.
             with torch.random.fork_rng(devices=[]):
-                write_export(Path(folder), self.source, state, tokenizer, self._stop_tokens(), **options)
+                write_export(Path(folder), self.source, state, tokenizer, used.get("stop_tokens", []), **options)
         if trainer is not None:
             trainer.strategy.barrier()
-
-    def _stop_tokens(self) -> list[str]:
-        rows = self._data.rows.get("train") if self._data else None
-        return rows.corpus.stop_tokens if rows is not None else []

@@ -3,7 +3,6 @@
 import importlib.util
 import sys
 import traceback
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +38,7 @@ def main(args: list[str] | None = None) -> None:
     if missing := [package for package in _NEEDS[name] if importlib.util.find_spec(package) is None]:
         sys.exit(f"lightning-seqpar {name} needs {', '.join(missing)}. Install the extra: `lightning-seqpar[cli]`.")
     try:
-        _run(name, words, is_typed=args is None)
+        _run(name, words)
     except (ValueError, OSError, ImportError) as error:
         # One that the library raised on purpose is about the user's files or settings, and says what to do.
         origin = traceback.extract_tb(error.__traceback__)[-1]
@@ -50,7 +49,7 @@ def main(args: list[str] | None = None) -> None:
         sys.exit(f"lightning-seqpar {name}: {error}")
 
 
-def _run(name: str, words: list[str], *, is_typed: bool) -> None:
+def _run(name: str, words: list[str]) -> None:
     if name in _MODULES:
         command: Any = importlib.import_module(f"lightning_seqpar.recipes.{_MODULES[name]}")
         command.main(words[1:])
@@ -58,10 +57,8 @@ def _run(name: str, words: list[str], *, is_typed: bool) -> None:
         from lightning_seqpar.recipes.preview import Preview
 
         at = words.index(name)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "LightningCLI's args parameter")
-            Preview([*words[:at], "fit", *words[at + 1 :]], "fit")
+        Preview([*words[:at], "fit", *words[at + 1 :]], "fit")
     else:
         from lightning_seqpar.recipes.fit_command import Command
 
-        Command(None if is_typed else words, name)
+        Command(words, name)

@@ -86,12 +86,3 @@ class DPO(CausalLM):
         for name, x in self._scores(batch).items():
             mean = x.sum() / max(len(x), 1)
             self.log(f"{stage}_{name}", mean, batch_size=len(x), sync_dist=True, prog_bar=name == "loss")
-
-    @override
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if any(key.startswith("reference.") for key in checkpoint["state_dict"]) == self.uses_base:
-            raise ValueError(
-                "The checkpoint is not from DPO with this `reference`. To start from its weights, write them out with "
-                "`lightning-seqpar export`, and set `name_or_path` to that folder."
-            )
-        super().on_load_checkpoint(checkpoint)

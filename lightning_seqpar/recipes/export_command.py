@@ -1,25 +1,14 @@
 """Turn a checkpoint of `fit` into a folder that `from_pretrained` loads."""
 
 import argparse
-import pickle
 from pathlib import Path
 from typing import Any, get_args
 
-from lightning_seqpar.recipes.causal_lm import TOKENIZER_KEY
-from lightning_seqpar.recipes.data.tokenizing import load_tokenizer
 from lightning_seqpar.recipes.exporting import ExportDtype, write_export
 from lightning_seqpar.recipes.frozen_base import FROZEN_BASE_KEY
 from lightning_seqpar.recipes.pretrained import Pretrained
-from lightning_seqpar.trainer.files import load_file
-from lightning_seqpar.trainer.shard_folders import load_index, read_shards
-
-
-def open_checkpoint(path: Path) -> dict[str, Any]:
-    """Of either form. No weights are read yet."""
-    try:
-        return (load_index if path.is_dir() else load_file)(path, True)
-    except (OSError, RuntimeError, pickle.UnpicklingError) as error:
-        raise ValueError(f"{path} cannot be read as a checkpoint: {error}") from error
+from lightning_seqpar.recipes.saved_runs import TOKENIZATION_KEY, open_checkpoint, trained_tokenizer
+from lightning_seqpar.trainer.shard_folders import read_shards
 
 
 def main(args: list[str]) -> None:
@@ -31,8 +20,6 @@ def main(args: list[str]) -> None:
     parser.add_argument("--source", help="the model that the run started from, if it has moved")
     parser.add_argument("--trust_remote_code", action="store_true", help="let the source's own code run")
     given = parser.parse_args(args)
-    if given.folder.is_file():
-        raise ValueError(f"{given.folder} is a file. Name a folder.")
     checkpoint = open_checkpoint(given.checkpoint)
     settings = checkpoint.get("hyper_parameters", {})
     if "name_or_path" not in settings:
@@ -45,10 +32,8 @@ def main(args: list[str]) -> None:
     if given.adapter == "apart" and not source.has_adapter:
         raise ValueError(f"{given.checkpoint} has no adapter. Leave out `--adapter`.")
 
-    used = checkpoint.get(TOKENIZER_KEY, {})
-    is_the_models = used.get("name") in (None, settings["name_or_path"])
-    tokenizer = load_tokenizer(source.tokenizer if is_the_models else used["name"], None, given.trust_remote_code)
-    tokenizer.chat_template = used.get("chat_template", tokenizer.chat_template)
+    used = checkpoint.get(TOKENIZATION_KEY, {})
+    tokenizer = trained_tokenizer(used, source)
     state = {key.removeprefix("model."): x for key, x in checkpoint["state_dict"].items() if key.startswith("model.")}
     stop_tokens = used.get("stop_tokens", [tokenizer.eos_token])
     options: dict[str, Any] = {"dtype": given.dtype, "merge_adapter": given.adapter == "merged"}

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from lightning_seqpar.recipes.frozen_base import FrozenBase
 from lightning_seqpar.recipes.pretrained import Pretrained, find_file
+from lightning_seqpar.recipes.saved_runs import require_same_tensors
 
 ExportDtype = Literal["source", "trained", "float32", "bfloat16", "float16"]
 
@@ -23,6 +24,13 @@ _MODEL_FILES = ("config.json", "adapter_config.json", "adapter_model.*", "model*
 
 def holds_model(folder: str | Path) -> bool:
     return any(Path(folder, name).exists() for name in _MODEL_FILES[:2])
+
+
+def check_destination(folder: Path, source: Pretrained) -> None:
+    if folder.is_file():
+        raise ValueError(f"The export cannot go to {folder}, which is a file. Name a folder.")
+    if source.has_adapter and folder.resolve() == Path(source.base).resolve():
+        raise ValueError(f"The export cannot go to {folder}, which holds the adapter's base. Name another folder.")
 
 
 def write_export(
@@ -37,6 +45,7 @@ def write_export(
     frozen_digest: str | None,
 ) -> None:
     """`state` is that of `source.load()`. It goes into a newly loaded model, which has what training left out."""
+    check_destination(folder, source)
     trained = next(x.dtype for x in state.values() if x.is_floating_point())
     model = source.load_base(trained if dtype == "trained" else "auto" if dtype == "source" else dtype, whole=True)
     # transformers keeps some tensors in fp32, whatever the dtype.
@@ -51,7 +60,7 @@ def write_export(
             {name: x.float() if merge_adapter and x.is_floating_point() else x for name, x in state.items()},
             frozen.names,
         )
-        model = model.merge_and_unload() if merge_adapter else model
+        model = _merged(model) if merge_adapter else model
     elif state.keys() == dtypes.keys():
         _assign(model, state)
     else:
@@ -63,7 +72,9 @@ def write_export(
     if not is_apart:
         for name, x in model.state_dict(keep_vars=True).items():
             x.data = x.data.to(dtypes[name])
-    elif source.config:
+    elif dtype not in ("source", "trained"):
+        model.to(getattr(torch, dtype))
+    if is_apart and source.config:
         rank_zero_warn(f"An adapter's folder cannot hold `config`. Load its base model with {dict(source.config)}.")
     if tokenizer is not None:
         _add_stop_tokens(model, tokenizer.convert_tokens_to_ids(list(stop_tokens)))
@@ -85,10 +96,19 @@ def write_export(
 def _assign(model: torch.nn.Module, state: Mapping[str, Tensor], frozen: frozenset[str] = frozenset()) -> None:
     """In the state's own dtype. Tied weights stay tied."""
     own = model.state_dict(keep_vars=True)
-    for name in sorted((own.keys() - frozen) | state.keys()):
-        if name not in own or name not in state or own[name].shape != state[name].shape:
-            raise ValueError(f"The trained weights and the model that they started from differ in `{name}`.")
-        own[name].data = state[name].detach().to("cpu", copy=True)
+    require_same_tensors(state, own, frozen)
+    for name, x in state.items():
+        own[name].data = x.detach().to("cpu", copy=True)
+
+
+def _merged(model: Any) -> Any:
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    tokens, head = (getattr(each, "base_layer", each) for each in ends)
+    # An adapter on one of two tied layers must not be merged into both.
+    if (tokens, head) != ends and tokens.weight is head.weight:
+        head.weight = torch.nn.Parameter(head.weight.detach().clone())
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def _add_stop_tokens(model: Any, trained: list[int]) -> None:

@@ -1,19 +1,16 @@
 """`fit`, `validate`, `test` and `predict`: LightningCLI around the ready modules."""
 
+import json
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, override
 
-from jsonargparse import Namespace
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, LRSchedulerTypeTuple
-from lightning.pytorch.utilities import rank_zero_info
 from torch.optim import Optimizer
 
 from lightning_seqpar.recipes.causal_lm import CausalLM
 from lightning_seqpar.recipes.data import TextDataModule
 from lightning_seqpar.recipes.dpo import DPO, Reference
-from lightning_seqpar.recipes.export_command import open_checkpoint
-from lightning_seqpar.recipes.exporting import holds_model
+from lightning_seqpar.recipes.precedence import resolve, take_nested_flags
 from lightning_seqpar.recipes.predictions import PredictionFile
 from lightning_seqpar.recipes.pretrained import Pretrained
 
@@ -32,9 +29,9 @@ class DPOSettings:
 
 
 class Command(LightningCLI):
-    """A checkpoint's model settings are defaults here. In LightningCLI itself, they override what was typed."""
+    """A checkpoint's settings are defaults here. In LightningCLI itself, they override what was typed."""
 
-    def __init__(self, args: list[str] | None, name: str) -> None:
+    def __init__(self, args: list[str], name: str) -> None:
         self.name = name
         options: dict[str, Any] = {"auto_configure_optimizers": False, "load_from_checkpoint_support": False}
         super().__init__(CausalLM, TextDataModule, args=args, trainer_defaults={"strategy": "seqpar"}, **options)
@@ -58,13 +55,12 @@ class Command(LightningCLI):
 
     @override
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
-        super().parse_arguments(parser, args)
-        config, typed = self.config[self.name], parser.parse_args(args, defaults=False)[self.name]
+        words, nested = take_nested_flags(args)
+        quiet = [word for word in words if not word.startswith("--print_config")]
+        typed = parser.parse_args(quiet, defaults=False)[self.name].as_dict()
+        self.config = parser.parse_args([*words, f"--config={json.dumps(resolve(typed, nested), ensure_ascii=False)}"])
         # LightningCLI reads the checkpoint next, unless it is hidden until `before_instantiate_classes`.
-        self.checkpoint, config.ckpt_path = config.ckpt_path, None
-        _move_optimizer_flags(config, typed)
-        if self.checkpoint and Path(self.checkpoint).exists():
-            _inherit(config, typed, open_checkpoint(Path(self.checkpoint)).get("hyper_parameters", {}))
+        self.checkpoint, self.config[self.name].ckpt_path = self.config[self.name].ckpt_path, None
 
     @override
     def before_instantiate_classes(self) -> None:
@@ -89,34 +85,3 @@ class Command(LightningCLI):
         self.datamodule = self.config_init[self.name].data
         self.model = CausalLM(**settings) if config.dpo is None else DPO(**settings, **config.dpo.as_dict())
         self.trainer = self.instantiate_trainer()
-
-
-def _move_optimizer_flags(config: Namespace, typed: Namespace) -> None:
-    """LightningCLI's `--optimizer` and `--lr_scheduler` are another way to write the model's settings."""
-    for flag, setting in (("optimizer", "optimizer"), ("lr_scheduler", "schedule")):
-        if not typed.get(flag):
-            continue
-        arguments = {**typed[flag].get("init_args", Namespace()).as_dict(), **typed[flag].get("dict_kwargs", {})}
-        names = {"lr": "learning_rate", "weight_decay": "weight_decay"} if flag == "optimizer" else {}
-        changes = {names[name]: arguments.pop(name) for name in list(arguments) if name in names}
-        for name, value in (changes | {setting: typed[flag].class_path, f"{setting}_args": arguments}).items():
-            config.model[name] = typed[f"model.{name}"] = value
-        config[flag] = None
-
-
-def _inherit(config: Namespace, typed: Namespace, saved: dict[str, Any]) -> None:
-    # A checkpoint must not be able to make foreign code run.
-    inherited = {name: value for name, value in saved.items() if name in config.model and name != "trust_remote_code"}
-    for group in (("warmup_steps", "warmup_ratio"), ("schedule", "schedule_args")):
-        if any(f"model.{name}" in typed for name in group if not name.endswith("_args")):
-            inherited = {name: value for name, value in inherited.items() if name not in group}
-    for name, value in inherited.items():
-        if f"model.{name}" in typed:
-            continue
-        if name == "export_dir" and value and holds_model(value):
-            rank_zero_info(f"{value} holds an export already. To write another, set `--model.export_dir`.")
-        else:
-            config.model[name] = value
-    if "beta" in saved and ("dpo" not in typed or typed.dpo is not None):
-        given = typed.dpo.as_dict() if "dpo" in typed else {}
-        config.dpo = Namespace({"beta": saved["beta"], "reference": saved["reference"]} | given)

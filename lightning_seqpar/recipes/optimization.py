@@ -3,7 +3,7 @@
 import inspect
 import math
 import pkgutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import Any, override
@@ -44,8 +44,9 @@ class Optimization:
             raise ValueError(f"`optimizer` is {self.optimizer!r}. Name one of torch.optim, or give an import path.")
         return found
 
-    def build_optimizer(self, model: nn.Module) -> Optimizer:
-        kind, trained = self.optimizer_class, [x for x in model.parameters() if x.requires_grad]
+    def build_optimizer(self, model: nn.Module, idle: Collection[nn.Parameter] = frozenset()) -> Optimizer:
+        """`idle` parameters are frozen, and still keep their places in the groups."""
+        kind, trained = self.optimizer_class, [x for x in model.parameters() if x.requires_grad or x in idle]
         try:
             if kind is torch.optim.Muon:
                 return self._muon(model, trained)
@@ -84,7 +85,8 @@ class Optimization:
         warmup, name = self.warmup_steps or math.ceil(self.warmup_ratio * (total or 0)), self.schedule
         options: dict[str, Any] = {}
         if name is None:
-            name, options = ("cosine_with_min_lr", {"min_lr_rate": 0.1}) if total else ("constant_with_warmup", {})
+            name = "cosine_with_min_lr" if total else "constant_with_warmup"
+            options = {} if "min_lr" in self.schedule_args else {"min_lr_rate": 0.1}
         options |= self.schedule_args
         transformers = require("transformers")
         kind = _find_class(name, lr_scheduler, lr_scheduler.LRScheduler)

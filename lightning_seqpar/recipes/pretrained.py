@@ -71,7 +71,10 @@ class Pretrained:
 
     def load(self, dtype: torch.dtype | str, loader: Loader = from_pretrained) -> Any:
         """As it is trained. That is without the vision tower where transformers has such a class, and no adapter."""
-        return self.with_adapter(self.load_base(dtype, loader, whole=self.has_adapter))
+        model = self.load_base(dtype, loader, whole=self.has_adapter)
+        for parameter in tower_parameters(model):
+            parameter.requires_grad_(False)
+        return self._with_adapter(model) if self.has_adapter else model
 
     def load_base(self, dtype: torch.dtype | str, loader: Loader = from_pretrained, *, whole: bool) -> Any:
         transformers, config = require("transformers"), self.load_config()
@@ -81,18 +84,18 @@ class Pretrained:
         kind = transformers.AutoModelForImageTextToText if is_whole else transformers.AutoModelForCausalLM
         return loader(kind, self.base, config=config, dtype=dtype, **self._hub_options)
 
-    def with_adapter(self, model: Any) -> Any:
-        if not self.has_adapter:
-            return model
+    def _with_adapter(self, model: Any) -> Any:
         peft, config = require("peft"), self._lora_config()
-        if self.lora is not None and config.exclude_modules is None and (towers := _outside_text_model(model)):
-            config.exclude_modules = towers
+        if self.lora is not None and config.exclude_modules is None:
+            config.exclude_modules = _outside_text_model(model)
+        # With sharded parameters, rank 0 sends the other ranks their weights.
+        if is_meta := next(model.parameters()).is_meta:
+            config.init_lora_weights = True
         try:
             model = peft.get_peft_model(model, config)
         except ValueError as error:
             raise ValueError(f"The LoRA settings do not fit '{self.base}'. peft says: {error}") from error
-        # With sharded parameters, rank 0 sends the other ranks their weights.
-        if self.continues_adapter and not next(model.parameters()).is_meta:
+        if self.continues_adapter and not is_meta:
             weights = peft.load_peft_weights(os.path.expanduser(self.name_or_path), device="cpu")
             result = peft.set_peft_model_state_dict(model, weights)
             for key in [*result.unexpected_keys, *(key for key in result.missing_keys if "lora_" in key)]:
@@ -108,7 +111,7 @@ class Pretrained:
         if self.continues_adapter:
             if self.lora is not None:
                 raise ValueError(f"'{self.name_or_path}' is an adapter, which has its own settings. Remove `lora`.")
-            config = peft.PeftConfig.from_pretrained(os.path.expanduser(self.name_or_path), inference_mode=False)
+            config = peft.PeftConfig.from_pretrained(os.path.expanduser(self.name_or_path))
             if not isinstance(config, peft.LoraConfig):
                 raise ValueError(f"'{self.name_or_path}' is a {config.peft_type} adapter. Only LoRA and DoRA train.")
             config.inference_mode = False
@@ -125,6 +128,11 @@ def find_file(name_or_path: str, file: str) -> str | None:
         return require("transformers.utils").cached_file(os.path.expanduser(name_or_path), file)
     except OSError:
         return None
+
+
+def tower_parameters(model: Any) -> list[torch.nn.Parameter]:
+    pattern = _outside_text_model(model)
+    return [x for name, x in model.named_parameters() if pattern and re.fullmatch(pattern, name)]
 
 
 def _outside_text_model(model: Any) -> str | None:
@@ -150,7 +158,7 @@ def _overridden(config: Any, changes: Mapping[str, Any]) -> Any:
             value, length = _rope_changes(owner[key], value, trained_length)
             if length and "max_position_embeddings" not in changes:
                 owner["max_position_embeddings"] = length
-        owner[key] = _merged(owner[key], value)
+        owner[key] = merged(owner[key], value)
     try:
         return type(config).from_dict(values)
     except Exception as error:  # Configs validate themselves, with exception types of the hub client's.
@@ -173,7 +181,8 @@ def _rope_changes(old: Mapping[str, Any], new: Mapping[str, Any], length: int | 
     return filled, int(trained * filled["factor"])
 
 
-def _merged(old: Any, new: Any) -> Any:
+def merged(old: Any, new: Any) -> Any:
+    """Dicts key by key, at any depth. Any other new value replaces the old one."""
     if isinstance(old, Mapping) and isinstance(new, Mapping):
-        return {**old, **{key: _merged(old.get(key), value) for key, value in new.items()}}
+        return {**old, **{key: merged(old.get(key), value) for key, value in new.items()}}
     return new

@@ -239,7 +239,9 @@ SAME_CHAT = {
     },
     "prompt and completion": {"prompt": CHAT[:2], "completion": CHAT[2:]},
     "a string as completion": {"prompt": CHAT[:2], "completion": "C"},
-    "as JSON text": {"prompt": json.dumps(CHAT[:2]), "completion": json.dumps(CHAT[2:])},
+    "Dolly": {"system": "Be brief.", "instruction": "A", "context": "B", "response": "C"},
+    "a refusal": {"messages": [*CHAT[:2], assistant(None, refusal="C")]},
+    "a verdict beside it": {"messages": CHAT, "chosen": "model_a"},
 }
 
 
@@ -261,3 +263,35 @@ def test_only_the_completion_is_trained_and_images_are_refused(work):
     assert targets(work, {"instruction": "C", "output": "D", "history": [["A", "B"]]}) == "D</s>"
     with pytest.raises(ValueError, match="line 1 has a content part of the type 'image'"):
         targets(work, [user([{"type": "image"}, *parts("A")]), assistant("B")])
+
+
+def cell(value):
+    return '"' + json.dumps(value).replace('"', '""') + '"'
+
+
+def test_only_csv_holds_messages_and_masks_as_json_text(work):
+    prompt, completion = [user("A")], [assistant("B"), user("C"), assistant("D")]
+    table = f"prompt,completion,loss_mask\n{cell(prompt)},{cell(completion)},{cell([0, 0, 0, 1])}\n"
+    assert work.read(table, "chat.csv") == work.read(
+        [{"prompt": prompt + completion[:2], "completion": completion[2:]}]
+    )
+    assert targets(work, {"prompt": "A", "completion": json.dumps(completion)}) == json.dumps(completion) + "</s>"
+
+
+def test_a_label_that_is_the_completion_is_no_mark(work):
+    assert targets(work, {"prompt": "A", "label": "False"}, completion_field="label") == "False</s>"
+
+
+def test_the_model_is_not_taught_to_say_nothing(work):
+    with pytest.warns(UserWarning, match="An answer in 1 record.* is empty"):
+        assert targets(work, [user("A"), assistant(""), user("B"), assistant("C")]) == "C</s>"
+    with pytest.raises(ValueError, match="`function_calls` in message 2 left out"):
+        targets(work, [user("A"), assistant(None, function_calls="tide()")])
+
+
+@pytest.mark.parametrize(
+    "answer", [assistant("B", train_detail=[{"train": False}]), assistant([parts("B")[0] | {"train": False}])]
+)
+def test_marks_inside_a_message_are_refused(work, answer):
+    with pytest.raises(ValueError, match="marks a part of a message"):
+        targets(work, [user("A"), answer])

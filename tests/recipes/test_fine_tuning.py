@@ -8,10 +8,12 @@ import peft
 import pytest
 import torch
 import transformers
+import yaml
 from safetensors.torch import load_file
 
+from lightning_seqpar.recipes.causal_lm import CausalLM
 from lightning_seqpar.recipes.dpo import DPO
-from lightning_seqpar.recipes.export_command import open_checkpoint
+from lightning_seqpar.recipes.saved_runs import open_checkpoint
 from tests import ranks, tiny
 from tests.mixing import families
 from tests.recipes import plain_loops, templates
@@ -200,6 +202,9 @@ def test_a_vision_language_model_trains_on_text_and_keeps_its_tower(tmp_path, na
     vision_language_model(name).save_pretrained(source)
     (tmp_path / "source" / "preprocessor_config.json").write_text("{}")
     settings = {"data__train_files": CHATS, "model__lora": lora, "trainer__strategy": strategy(fsdp=True)}
+    if name == "llava":
+        # DDP raises if a parameter that is not frozen goes unused.
+        settings["trainer__strategy"] = "ddp"
     ranks.run(2, command, "fit", *words(source, tmp_path, 2, **settings))
     plain = plain_loops.load(source, lora and lora | {"exclude_modules": ".*visual.*"}, kind)
     assert_same_run(
@@ -222,7 +227,9 @@ def test_flags_come_before_a_checkpoints_settings(source, tmp_path):
     assert (first / "export" / "model.safetensors").read_bytes() == exported
     for change, message in [
         ("--model.optimizer=Adam", "holds the state of SGD"),
-        ("--model.lora=null", "LoRA adapter"),
+        ("--model.lora=null", "differ in"),
+        ("--model.lora.r=4", "differ in"),
+        ("--ckpt_path=absent.ckpt", "cannot be read"),
     ]:
         assert message in ranks.run(1, exit_message, "fit", *words(source, third, 1, **inherited), change)[0]
     # The settings that a run saves start it again.
@@ -325,3 +332,46 @@ def test_an_adapters_checkpoint_leaves_out_its_base_and_resumes_on_that_base_onl
     assert all(
         "other weights" in each for each in ranks.run(2, exit_message, "fit", *words(other, second, 2, **settings))
     )
+
+
+def test_settings_in_dicts_are_merged_with_yaml_and_a_checkpoints(source, tmp_path, capsys):
+    settings = {"data__train_files": CHATS, "model__lora": LORA, "data__chat_template": templates.PLAIN}
+    flags = ["--optimizer=SGD", "--optimizer.momentum=0.9", "--model.config.rope_parameters.factor", "4.0"]
+    ranks.run(
+        1,
+        command,
+        "fit",
+        f"--config={EXAMPLES / 'long_context.yaml'}",
+        *words(source, tmp_path, 1, steps=1, **settings),
+        *flags,
+    )
+    flags = ["--model.lora.lora_dropout=1e-1", "--optimizer=SGD", "--optimizer.lr=0.001", "--print_config"]
+    exit_message("test", f"--ckpt_path={next(tmp_path.glob('**/*.ckpt'))}", *flags)
+    printed = yaml.safe_load(capsys.readouterr().out)
+    assert (
+        printed["model"]["lora"] == LORA | {"lora_dropout": 0.1} and printed["data"]["chat_template"] == templates.PLAIN
+    )
+    assert printed["model"]["config"] == {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}
+    assert (printed["model"]["optimizer_args"], printed["model"]["learning_rate"]) == ({"momentum": 0.9}, 0.001)
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [
+        {"target_modules": ["q_proj", "embed_tokens"]},
+        {"target_modules": ["q_proj", "lm_head"]},
+        {"init_lora_weights": "pissa"},
+    ],
+)
+def test_a_merged_export_computes_what_was_trained(source, tmp_path, lora):
+    settings = {"data__train_files": CHATS, "model__lora": lora, "trainer__strategy": strategy(fsdp=True)}
+    ranks.run(2, command, "fit", *words(source, tmp_path, 2, model__learning_rate=0.5, **settings))
+    module = CausalLM.load_from_checkpoint(next(tmp_path.glob("**/*.ckpt")), map_location="cpu")
+    module.export(tmp_path / "again")
+    for folder in ("export", "again"):
+        tiny.assert_close(
+            logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / folder)), logits(module.model)
+        )
+        assert tokenizer_of(tmp_path / folder).chat_template
+    with pytest.raises(ValueError, match="holds the adapter's base"):
+        module.export(source)

@@ -27,8 +27,8 @@ def test_alpaca_keeps_its_input_without_a_template_and_with_named_fields(work):
 def test_fields_that_are_not_used_are_listed(work, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("lightning.pytorch"), "propagate", True)
     with caplog.at_level(logging.INFO):
-        work.read([{"prompt": "A", "completion": "B", "context": "C", "input": "D"}])
-    assert "are not used: context, input" in caplog.text
+        work.read([{"prompt": "A", "completion": "B", "source": "C", "input": "D"}])
+    assert "are not used: source, input" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,3 +101,17 @@ def test_a_pair_stays_in_one_row_and_is_dropped_whole(work):
     assert batch["attention_mask"].sum(1).tolist() == [10, 4] and batch["answers"] == [0, 1, 2, 3]
     with pytest.raises(ValueError, match=r"line 1 has the fields \['text'\], but DPO needs"):
         work.read([{"text": "A"}], pairs=True)
+
+
+@pytest.mark.parametrize(
+    "sides", [{"chosen": "It is B", "rejected": "It is C"}, {"chosen": CHOSEN, "rejected": REJECTED}]
+)
+def test_a_pair_is_not_trained_without_its_prompt(work, sides):
+    with pytest.raises(ValueError, match=r"no 'prompt'.*'question'.*`prompt_field`"):
+        work.read([{"question": "A", **sides}], pairs=True)
+    assert all("A" in text for text, _ in work.read([{"question": "A", **sides}], pairs=True, prompt_field="question"))
+
+
+def test_a_prompt_that_the_answers_do_not_repeat_goes_before_them(work):
+    record = PAIRS["chat that repeats its prompt"] | {"prompt": [{"role": "system", "content": "S"}]}
+    assert work.read([record], pairs=True)[0][0] == "<s>system\nS</s>\n" + chat_of("B")[0]

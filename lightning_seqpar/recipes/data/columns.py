@@ -12,7 +12,16 @@ VERDICTS = ("label", "kto_tag")
 TOKEN_MASKS = ("labels", "loss_mask", "completion_mask", "assistant_masks")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
-_BESIDE = ("input", "history", "documents", "chat_template_kwargs", "attention_mask", "position_ids", "seq_lengths")
+_BESIDE = (
+    "input",
+    "context",
+    "history",
+    "documents",
+    "chat_template_kwargs",
+    "attention_mask",
+    "position_ids",
+    "seq_lengths",
+)
 
 
 @dataclass(frozen=True)

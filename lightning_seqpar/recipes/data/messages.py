@@ -18,6 +18,9 @@ _ROLES = {
 }
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_PARTLY_MARKED = (
+    "marks a part of a message as not to be trained on. Mark whole messages, or store `input_ids` with `labels`."
+)
 
 
 def message(role: str, content: str) -> Message:
@@ -39,14 +42,23 @@ def _read_message(raw: Any, name: str | None) -> Message:
     # Tools that went through Arrow give every message every key, and templates test whether a key is present.
     item = {key: part for key, part in raw.items() if part is not None} if isinstance(raw, dict) else {}
     given = item.pop("role", None) or item.pop("from", None)
-    if given is None or not raw.keys() & {"content", "value", "tool_calls", "function_call", "tool_responses"}:
+    if given is None or not raw.keys() & {
+        "content",
+        "value",
+        "refusal",
+        "tool_calls",
+        "function_call",
+        "tool_responses",
+    }:
         raise DataError(
             f"has {raw!r:.80} in '{name}'. Store a list of messages there, "
             'each like {"role": "user", "content": "..."}.'
         )
     if (role := _ROLES.get(field_key(str(given)))) is None:
         raise DataError(f"has a message with the role {given!r}. Use one of {', '.join(_ROLES)}.")
-    content = item.pop("content") if "content" in item else item.pop("value", "")
+    content = item.pop("content") if "content" in item else item.pop("value", None) or item.pop("refusal", "")
+    if item.get("train_detail"):
+        raise DataError(_PARTLY_MARKED)
     calls = item.pop("tool_calls", None) or item.pop("function_call", None)
     if field_key(given) == "function_call":
         calls, content = content, ""
@@ -81,6 +93,8 @@ def _read_content(content: Any, role: str) -> tuple[str, str]:
     for part in content:
         if part["type"] not in (*_TEXT_PARTS, *_REASONING):
             raise DataError(f"has a content part of the type {part['type']!r}. Only text can be trained on: remove it.")
+        if any(as_mark(part.get(key)) == 0 for key in MARKS):
+            raise DataError(_PARTLY_MARKED)
         keys = [key for key in ("text", part["type"], "value", "content") if part.get(key) is not None]
         if not keys:
             raise DataError(f"has the content part {part!r:.80}. Store its text under 'text'.")

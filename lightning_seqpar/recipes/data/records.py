@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from lightning_seqpar.recipes.data.columns import MARKS, SYSTEM, TOKEN_MASKS, TOOLS, VERDICTS, Fields
 from lightning_seqpar.recipes.data.messages import Message, message, read_messages, read_tools
 from lightning_seqpar.recipes.data.pretokenized import read_tokens
+from lightning_seqpar.recipes.data.tables import Cells
 from lightning_seqpar.recipes.data.template import Chat, Template
 from lightning_seqpar.recipes.data.tokenizing import Document, Encoder, Tokens
 from lightning_seqpar.recipes.data.turns import Turns
@@ -48,6 +49,13 @@ class _Record:
     def __init__(self, raw: dict[str, Any]) -> None:
         self.names = list(raw)
         self.values = {field_key(name): value for name, value in raw.items()}
+        if isinstance(raw, Cells):
+            lists = [
+                key
+                for key in ("prompt", "completion", "chosen", "rejected")
+                if _MESSAGES_AS_JSON.match(self.values.get(key, ""))
+            ]
+            self.values |= {key: as_nested(self.values[key], key) for key in lists}
         self.used: set[str] = set()
         # What both answers of a preference pair started with.
         self.prompt: str | list[Message] | None = None
@@ -104,7 +112,9 @@ class Renderer:
             self.notes.add(f"The `{key}` of {{}} is neither 0 nor 1, and is ignored.")
         # Beside plain text, a label is a class. As a number it may be one anywhere.
         is_answer = any(isinstance(each, Document) and each.spans for each in example.documents)
-        verdict = as_mark(record.take(record.find(VERDICTS))) if is_answer else None
+        verdict = (
+            as_mark(record.take(record.find(key for key in VERDICTS if key not in record.used))) if is_answer else None
+        )
         if verdict == 0 and verdict is not False:
             self.notes.add("The `label` of {} is 0, and they are trained on. To skip a record, make it false.")
         return verdict is False or 0 in marks.values()
@@ -114,13 +124,16 @@ class Renderer:
         has_tokens = record.find(fields.tokens)
         if has_tokens and record.find(TOKEN_MASKS):
             return self._tokens(record)
-        if "chosen" in fields.main and record.find(["chosen"]) and not record.find(fields.completion):
+        key = record.find(fields.messages)
+        messages = read_messages(record.take(key), key) if key else []
+        is_answered = record.find(fields.completion) or (messages and messages[-1]["role"] == "assistant")
+        if "chosen" in fields.main and record.find(["chosen"]) and not is_answered:
             if record.find(["rejected"]):
                 self.notes.add("Only the chosen answer of {} is used. To train on both, use DPO.")
             self._separate_prompt(record)
             return self._answer(record, record.take("chosen"))
-        if key := record.find(fields.messages):
-            return self._chat(record, self._marked(record, read_messages(record.take(key), key)))
+        if messages:
+            return self._chat(record, messages)
         if key := record.find(fields.completion):
             if not record.has(fields.prompt):
                 raise DataError(
@@ -168,28 +181,51 @@ class Renderer:
         """If the answers of a pair repeat the conversation or the text before them, make that the prompt."""
         names = [name for name in ("chosen", "rejected") if record.find([name])]
         sides = [record.values[name] for name in names]
+        prompts = (*self.fields.prompt, *self.fields.instruction, *self.fields.messages)
         if all(map(_holds_messages, sides)):
             chats = list(map(read_messages, sides, names))
             if chats[0][0]["role"] != "assistant":
                 shared = len(common_start(chats[0][:-1], chats[-1][:-1]))
-                record.prompt, sides = chats[0][:shared], [chat[shared:] for chat in chats]
-        elif not record.has((*self.fields.prompt, *self.fields.instruction, *self.fields.messages)):
+                record.prompt = self._before(record, chats[0]) + chats[0][:shared]
+                sides = [chat[shared:] for chat in chats]
+        elif not record.has(prompts):
             texts = list(map(as_text, sides, names))
-            shared = max("".join(common_start(texts[0], texts[-1])).rfind(" "), 0)
-            record.prompt, sides = texts[0][:shared], [text[shared:] for text in texts]
+            common = "".join(common_start(texts[0], texts[-1]))
+            # Any other field might be the prompt, unless the answers start with the same transcript.
+            if "\n" in common or record.values.keys() <= {*names, *SYSTEM}:
+                shared = max(common.rfind(" "), 0)
+                record.prompt, sides = texts[0][:shared], [text[shared:] for text in texts]
+        if record.prompt is None and not record.has(prompts):
+            raise DataError(
+                f"has '{names[0]}' but no '{prompts[0]}'; its fields are {record.names}. Set `prompt_field`."
+            )
         record.values |= dict(zip(names, sides, strict=True))
+
+    def _before(self, record: _Record, chat: list[Message]) -> list[Message]:
+        """What the record's prompt has beyond a conversation that should repeat it."""
+        if (key := record.find(self.fields.prompt)) is None:
+            return []
+        given = record.take(key)
+        messages = read_messages(given, key) if _holds_messages(given) else [message("user", as_text(given, key))]
+        said = {each["content"].strip() for each in chat}
+        missing = [each for each in messages if each["content"].strip() not in said]
+        if missing and not _holds_messages(given):
+            self.notes.add(f"The `{key}` of {{}} is not in the conversation of its answers, and is left out.")
+            return []
+        return missing
 
     def _prompt(self, record: _Record) -> str | list[Message]:
         fields = self.fields
         if record.prompt is not None:
-            record.used |= {*fields.prompt, *fields.messages}
             return record.prompt
         key = record.find(fields.messages) or record.find(fields.prompt)
         if key and (key in fields.messages or _holds_messages(record.values[key])):
             return read_messages(record.take(key), key)
         is_alpaca = not key and record.has(fields.instruction)
         text = record.text(fields.instruction if is_alpaca else fields.prompt)
-        given = record.text(["input"]) if is_alpaca or fields.prompt == ("instruction",) else ""
+        given = ""
+        if is_alpaca or fields.prompt == ("instruction",):
+            given = _paragraphs(record.text(["input"]), record.text(["context"]))
         if not is_alpaca:
             return _paragraphs(text, given)
         history = as_nested(record.take(record.find(["history"])), "history") or []
@@ -221,9 +257,9 @@ class Renderer:
 
     def _marked(self, record: _Record, messages: list[Message]) -> list[Message]:
         """With the record's `loss_mask`, if that has an entry for each message."""
-        if not isinstance(mask := record.values.get("loss_mask"), list):
+        if not str(record.values.get("loss_mask")).startswith("["):
             return messages
-        if len(record.take("loss_mask")) != len(messages):
+        if len(mask := as_nested(record.take("loss_mask"), "loss_mask")) != len(messages):
             raise DataError(f"has {len(mask)} entries in 'loss_mask' and {len(messages)} messages. Give each one.")
         return [each | {"train": each["train"] and bool(mark)} for each, mark in zip(messages, mask, strict=True)]
 
@@ -233,6 +269,7 @@ class Renderer:
                 f"is a chat, but the tokenizer '{self.tokenizer.name_or_path}' has no chat template. "
                 "Set `chat_template`, or set `tokenizer` to one that has, such as the model's instruct version."
             )
+        messages = self._marked(record, messages)
         if not is_empty(system := record.text(SYSTEM)):
             if messages[0]["role"] not in ("system", "developer"):
                 messages = [message("system", system), *messages]
@@ -262,9 +299,6 @@ class Renderer:
 
 
 def _holds_messages(value: object) -> bool:
-    """A table holds messages as JSON text, which is told from an answer in JSON by its first key."""
-    if isinstance(value, str):
-        return bool(_MESSAGES_AS_JSON.match(value))
     return isinstance(value, list | dict)
 
 

@@ -12,6 +12,10 @@ _SEPARATORS = ",;\t|"
 _HEADER_LINES = 30
 
 
+class Cells(dict[str, str]):
+    """A record that can hold a list only as JSON text."""
+
+
 def read_csv(source: Source, lines: Iterator[str], fields: Collection[str]) -> Iterator[tuple[str, dict[str, str]]]:
     limit = csv.field_size_limit(2**31 - 1)  # The default of 128 KiB is less than one long document.
     try:
@@ -63,7 +67,7 @@ def _rows(source: Source, lines: Iterator[str], above: int, first: str, mark: st
                     f"Put double quotes around text that contains {mark!r}."
                 )
             if any(cell.strip() for cell in cells) and cells != header:  # Concatenated exports repeat their header.
-                yield f"line {start}", dict(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False))
+                yield f"line {start}", Cells(zip(header, itertools.chain(cells, itertools.repeat("")), strict=False))
             start = above + rows.line_num + 1
     except csv.Error as error:
         raise DataError(

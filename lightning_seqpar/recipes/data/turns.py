@@ -36,7 +36,7 @@ class Turns:
         documents: list[Document] = []
         trailer, checked = "", 0
         for index in (index for index, message in enumerate(chat.messages) if message["train"]):
-            if (turn := self._turn(chat, index)) is None:
+            if self._is_empty(chat.messages[index], index) or (turn := self._turn(chat, index)) is None:
                 continue
             self._check_context(chat, checked, index, turn.prompt)
             self._check_reply(chat, index, turn.reply)
@@ -57,6 +57,18 @@ class Turns:
         text = self.template.render(chat, prompt=True)
         self._check_context(chat, 0, len(chat.messages), text)
         return Document(text, [], is_chat=True)
+
+    def _is_empty(self, message: Message, index: int) -> bool:
+        """Training on such a turn would teach the model to say nothing."""
+        if message["content"].strip() or message.keys() & {"tool_calls", "reasoning_content"}:
+            return False
+        others = [key for key, x in message.items() if x and key not in ("role", "content", "train", "name")]
+        if any(map(self.template.reads, others)):
+            return False
+        if others:
+            raise _omitted(index, f"`{others[0]}`")
+        self.note("An answer in {} is empty, and is not trained on.")
+        return True
 
     def _turn(self, chat: Chat, index: int) -> _Turn | None:
         template, message = self.template, chat.messages[index]
@@ -132,7 +144,8 @@ class Turns:
     def _check_reply(self, chat: Chat, index: int, reply: str) -> None:
         message = chat.messages[index]
         self._check_calls(message, index, reply)
-        if (reasoning := _reasoning(message)) and reasoning not in reply:
+        thoughts = [_reasoning(message), *message["content"].rpartition(_CLOSE)[0].replace(_CLOSE, _OPEN).split(_OPEN)]
+        if any(thought.strip() not in reply for thought in thoughts):
             self.note(f"The chat template leaves out the reasoning in {{}}. {_OTHER_TEMPLATE}.")
         if not self._is_written(chat, index, index + 1, reply):
             if "tool_calls" not in message:
