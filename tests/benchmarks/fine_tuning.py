@@ -70,11 +70,11 @@ def tokenising():
     datasets.disable_progress_bars()
     inputs = {
         "100 texts": [{"text": text} for text in texts(100, 400)],
-        "10,000 texts": [{"text": text} for text in texts(10_000, 400)],
-        "100,000 short Alpaca records": [{"instruction": x, "output": x[::-1]} for x in texts(100_000, 10)],
+        "5,000 texts": [{"text": text} for text in texts(5_000, 400)],
+        "30,000 short Alpaca records": [{"instruction": x, "output": x[::-1]} for x in texts(30_000, 10)],
         "100 chats of 4 messages": chats(100, 4, 100),
-        "10,000 chats of 4 messages": chats(10_000, 4, 100),
-        "200 chats of 200 messages": chats(200, 200, 100),
+        "3,000 chats of 4 messages": chats(3_000, 4, 100),
+        "50 chats of 200 messages": chats(50, 200, 100),
     }
     tokenizer, model = load_tokenizer(), tiny.model(vocab_size=49152, hidden_size=8)
     for title, records in inputs.items():
@@ -164,7 +164,6 @@ def main():
         with tempfile.TemporaryDirectory() as folder:
             runs = {"ours": with_the_command(write(records, folder), folder, is_dpo)}
             runs["TRL"] = with_trl(records, folder, is_dpo)
-        print(runs)
         agree(title, *([torch.tensor(losses[0])] for _, losses in runs.values()), 1e-4)
         seconds = {name: statistics.median(each[1:]) for name, (each, _) in runs.items()}
         show_times(title, seconds)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from lightning_seqpar.recipes.data import TextDataModule, packed_document_lengths, tokenizing
+from lightning_seqpar.recipes.data import TextDataModule, packed_document_lengths, preparing, tokenizing
 from lightning_seqpar.recipes.data.packing import best_fit, cut
 
 TEMPLATE = (
@@ -275,3 +275,15 @@ def test_a_missing_package_names_the_extra(work, monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     with pytest.raises(ImportError, match=rf"{package}.*lightning-seqpar\[cli\]"):
         work.read([{"text": "A"}])
+
+
+def test_worker_processes_change_no_token_warning_or_error(work, monkeypatch):
+    records = [chat("A" * n, "B") if n % 3 else {"text": "", "id": n} for n in range(30)]
+    with pytest.warns(UserWarning, match="Skipped 10 record"):
+        alone = work.read(records, val_share=0.2)
+    monkeypatch.setattr(preparing, "_SECONDS_ALONE", 0)
+    monkeypatch.setattr(preparing, "_CHUNK_CHARACTERS", 30)
+    with pytest.warns(UserWarning, match=r"Skipped 10 record.*line 1\."):
+        assert work.read(records, val_share=0.2, cache_dir=str(work.folder / "other")) == alone
+    with pytest.raises(ValueError, match="line 31 has the fields"):
+        work.read([*records, {"body": "A"}, {"body": "B"}])

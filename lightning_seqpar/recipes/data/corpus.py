@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,15 +14,15 @@ from filelock import FileLock
 from lightning.pytorch.utilities import rank_zero_info
 from tqdm.auto import tqdm
 
+from lightning_seqpar.recipes.data.preparing import Prepared, prepare
 from lightning_seqpar.recipes.data.reading import Reader
-from lightning_seqpar.recipes.data.records import Example, Purpose, Renderer
+from lightning_seqpar.recipes.data.records import Purpose, Renderer
 from lightning_seqpar.recipes.data.sources import DataSet, Source
-from lightning_seqpar.recipes.data.tokenizing import Document, Encoder
+from lightning_seqpar.recipes.data.tokenizing import Encoder
 from lightning_seqpar.recipes.data.values import DataError
 
 # Raise this when the same inputs start to give other tokens or other files.
 _VERSION = 2
-_BATCH_CHARACTERS = 1 << 20
 _ARRAYS = {
     "tokens": np.int32,
     "targets": np.bool_,
@@ -105,20 +105,20 @@ def _write(folder: Path, sources: Sequence[Source], reader: Reader, renderer: Re
     partial = folder.with_suffix(".partial")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir()
-    writer, notes = _Writer(partial, renderer), dict[str, tuple[int, str]]()
+    writer = _Writer(partial)
     sizes = [len(source.loaded) for source in sources if isinstance(source, DataSet)]
     total = sum(sizes) if len(sizes) == len(sources) else None
+    records = ((f"{source}, {at}", x) for source in sources for at, x in reader.read(source, partial / "scratch"))
     try:
-        examples = _examples(sources, reader, renderer, partial / "scratch", notes)
-        with tqdm(examples, "Tokenising", total, unit=" records", delay=1) as counted:
-            for batch in _batches(counted):
-                writer.add(batch)
+        with tqdm(desc="Tokenising", total=total, unit=" records", delay=1) as bar:
+            for prepared in prepare(records, renderer):
+                writer.add(prepared)
+                bar.update(prepared.record_count)
         if not writer.sizes["tokens"]:
-            reasons = [note.replace("{}", f"{count} record(s)") for note, (count, _) in notes.items()]
+            reasons = [note.replace("{}", f"{count} record(s)") for note, (count, _) in writer.notes.items()]
             advice = "A record needs text, a prompt with a completion, or a chat with an assistant turn."
             raise DataError(f"There is no usable record in {names}. {' '.join(reasons) or advice}")
-        unused = [name for name in renderer.seen if name not in renderer.used]
-        (partial / "summary.json").write_text(json.dumps(writer.summary() | {"notes": notes, "unused_fields": unused}))
+        (partial / "summary.json").write_text(json.dumps(writer.summary()))
         shutil.rmtree(partial / "scratch", ignore_errors=True)
         partial.rename(folder)
     finally:
@@ -126,78 +126,37 @@ def _write(folder: Path, sources: Sequence[Source], reader: Reader, renderer: Re
 
 
 class _Writer:
-    def __init__(self, folder: Path, renderer: Renderer) -> None:
-        self.folder, self.encoder, self.add_eos = folder, renderer.encoder, not renderer.purpose.predicting
-        self.sizes = dict.fromkeys(_ARRAYS, 0)
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.sizes = folder, dict.fromkeys(_ARRAYS, 0)
         self.digests = {name: hashlib.sha256() for name in ("tokens", "targets", "lengths")}
+        self.notes: dict[str, tuple[int, str]] = {}
         self.stop_tokens: dict[str, None] = {}
-        self.record_count = self.largest_id = 0
+        self.fields: dict[str, bool] = {}
+        self.next_record = self.largest_id = 0
 
-    def add(self, batch: list[Example]) -> None:
-        documents = [document for example in batch for side in example for document in side]
-        encoded = self.encoder(documents, self.add_eos)
-        counts = np.array([[len(side) for side in example] for example in batch])
-        arrays: dict[str, Any] = {
-            "tokens": np.concatenate([each.ids for each in encoded]),
-            "targets": np.concatenate([each.targets for each in encoded]),
-            "lengths": [len(each.ids) for each in encoded],
-            "records": np.repeat(self.record_count + np.arange(len(batch)), counts.sum(1)),
-            "is_prompted": [each.is_prompted for each in encoded],
-            "is_rejected": np.repeat(np.tile([False, True], len(batch)), counts.flatten()),
-        }
-        for name, dtype in _ARRAYS.items():
-            array = np.asarray(arrays[name], dtype)
+    def add(self, prepared: Prepared) -> None:
+        arrays = {name: np.array(prepared.arrays[name], dtype) for name, dtype in _ARRAYS.items()}
+        arrays["records"] += self.next_record
+        for name, array in arrays.items():
             with (self.folder / name).open("ab") as file:
                 file.write(array.data)
             self.sizes[name] += len(array)
             if name in self.digests:
                 self.digests[name].update(array.data)
-        self.record_count += len(batch)
-        self.largest_id = int(np.max(arrays["tokens"], initial=self.largest_id))
-        for document in (each for each in documents if isinstance(each, Document)):
-            self.stop_tokens |= dict.fromkeys(document.stops or [self.encoder.eos])
+        self.next_record = int(arrays["records"].max(initial=self.next_record - 1)) + 1
+        self.largest_id = int(arrays["tokens"].max(initial=self.largest_id))
+        self.stop_tokens |= dict.fromkeys(prepared.stop_tokens)
+        self.fields |= {name: is_used or self.fields.get(name, False) for name, is_used in prepared.fields.items()}
+        for note, place in prepared.notes:
+            count, first = self.notes.get(note, (0, place))
+            self.notes[note] = count + 1, first
 
     def summary(self) -> dict[str, Any]:
-        digest = "".join(each.hexdigest()[:12] for each in self.digests.values())
         return {
             "sizes": self.sizes,
-            "digest": digest,
-            "stop_tokens": [*self.stop_tokens],
+            "digest": "".join(each.hexdigest()[:12] for each in self.digests.values()),
+            "notes": self.notes,
+            "unused_fields": [name for name, is_used in self.fields.items() if not is_used],
+            "stop_tokens": list(self.stop_tokens),
             "largest_id": self.largest_id,
         }
-
-
-def _examples(
-    sources: Sequence[Source], reader: Reader, renderer: Renderer, scratch: Path, notes: dict[str, tuple[int, str]]
-) -> Iterator[Example]:
-    for source in sources:
-        for where, record in reader.read(source, scratch):
-            try:
-                example = renderer(record)
-                for document in (each for side in example or () for each in side if isinstance(each, Document)):
-                    document.text.encode()  # JSON can spell half a surrogate pair, which no tokenizer takes.
-            except DataError as error:
-                raise DataError(f"{source}, {where} {error}") from error.__cause__
-            except UnicodeEncodeError as error:
-                character = error.object[error.start]
-                raise DataError(f"{source}, {where} holds {character!a}, half of a character. Remove it.") from error
-            if example is None and renderer.purpose.predicting:
-                raise DataError(f"{source}, {where} is empty, so there is nothing to predict from. Fill or remove it.")
-            for note in sorted(renderer.notes):
-                count, first = notes.get(note, (0, f"{source}, {where}"))
-                notes[note] = count + 1, first
-            if example is not None:
-                yield example
-
-
-def _batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
-    batch, size = [], 0
-    for example in examples:
-        batch.append(example)
-        # Even the shortest document costs some memory.
-        size += sum(len(document[0]) + 16 for side in example for document in side)
-        if size >= _BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch

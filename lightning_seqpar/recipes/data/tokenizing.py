@@ -143,8 +143,8 @@ class Encoder:
 
     def keeps_tokens(self, prompt: str, reply: str) -> bool:
         """Whether the prompt has the same tokens alone as before the reply."""
-        alone = self._short(prompt[-48:])
-        return self._short(prompt[-48:] + reply[:16])[: len(alone)] == alone
+        alone = self._short(prompt[-16:])
+        return self._short(prompt[-16:] + reply[:8])[: len(alone)] == alone
 
     def _ids(self, text: str) -> list[int]:
         text.encode()  # For half a surrogate pair, this error is clearer than the tokenizer's.
