@@ -124,8 +124,11 @@ class Pretrained:
 
 def find_file(name_or_path: str, file: str) -> str | None:
     """In a folder or on the hub."""
+    utils, path = require("transformers.utils"), os.path.expanduser(name_or_path)
+    # As `from_pretrained` does in recent releases. At a known commit, the cache answers for a missing file too.
+    revision = utils.resolve_revision(path, None) if hasattr(utils, "resolve_revision") else None
     try:
-        return require("transformers.utils").cached_file(os.path.expanduser(name_or_path), file)
+        return utils.cached_file(path, file, revision=revision)
     except OSError:
         return None
 

@@ -64,6 +64,7 @@ def main():
 if __name__ == "__main__":
     # The profiler, which counts memory, announces every start and stop.
     os.environ.update(KINETO_LOG_LEVEL="6", TORCH_CPP_LOG_LEVEL="ERROR")
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is built.
     # Otherwise Lightning gives a lone rank every core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)

@@ -1,12 +1,14 @@
 """The data module and the ready modules, beside TRL's trainers."""
 
 import json
+import os
 import statistics
 import sys
 import tempfile
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import datasets
 import numpy as np
@@ -118,9 +120,11 @@ def with_the_command(path, folder, is_dpo):
     settings |= {"trainer.log_every_n_steps": 1, "trainer.callbacks+": "tests.benchmarks.training.Clock"}
     settings |= {"data.chat_template": TEMPLATE}
     sys.argv[1:] = []
-    run = Command(["fit", *(f"--{name}={x}" for name, x in settings.items()), *["--dpo.beta=0.1"] * is_dpo], "fit")
+    # TRL would take the process group and the variables that Lightning leaves for a job's, and wrap its model in DDP.
+    with mock.patch.dict(os.environ):
+        run = Command(["fit", *(f"--{name}={x}" for name, x in settings.items()), *["--dpo.beta=0.1"] * is_dpo], "fit")
     (clock,) = (each for each in run.trainer.callbacks if hasattr(each, "seconds"))
-    torch.distributed.destroy_process_group()  # TRL would find it, and wrap its model in DDP.
+    torch.distributed.destroy_process_group()
     return clock.seconds, logged(Path(folder), "train_loss")
 
 

@@ -3,7 +3,6 @@
 import json
 import shutil
 
-import huggingface_hub
 import peft
 import pytest
 import torch
@@ -73,7 +72,7 @@ def assert_same_run(out, expected, tolerance=1e-5, kind=transformers.AutoModelFo
 def test_example_matches_a_plain_loop_and_exports(source, tmp_path, monkeypatch, example, model):
     if model == "SmolLM2":
         try:
-            huggingface_hub.hf_hub_download(source := SMOLLM2, "model.safetensors")
+            plain_loops.load(source := SMOLLM2)
         except OSError as error:
             pytest.skip(f"The model cannot be downloaded: {error}")
         ranks.stop_all()
