@@ -223,11 +223,8 @@ class CausalLM(SequenceParallelMixin, pl.LightningModule):
     @override
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, trainer = checkpoint.get("hyper_parameters", {}), attached_trainer(self)
-        self._tokenization, state, own = (
-            checkpoint.get(TOKENIZATION_KEY, {}),
-            checkpoint["state_dict"],
-            plain_state_dict(self),
-        )
+        self._tokenization = checkpoint.get(TOKENIZATION_KEY, {})
+        state, own = checkpoint["state_dict"], plain_state_dict(self)
         # DPO's reference, where this module has none.
         for key in [key for key in state if key.startswith("reference.") and not hasattr(self, "reference")]:
             del state[key]

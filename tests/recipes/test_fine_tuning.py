@@ -196,6 +196,7 @@ def vision_language_model(name):
 
 
 @pytest.mark.parametrize(("name", "lora"), [("qwen3_5", None), ("qwen3_5", LORA), ("llava", None)])
+@pytest.mark.abridged
 def test_a_vision_language_model_trains_on_text_and_keeps_its_tower(tmp_path, name, lora):
     source, kind = save_tokenizer(tmp_path / "source"), transformers.AutoModelForImageTextToText
     vision_language_model(name).save_pretrained(source)
@@ -249,6 +250,7 @@ def test_flags_come_before_a_checkpoints_settings(source, tmp_path):
         (["--model.optimizer=LBFGS", "--model.optimizer_args.max_iter=2", "--model.learning_rate=0.01"], [1] * 4),
     ],
 )
+@pytest.mark.abridged
 def test_optimizers_and_schedules(source, tmp_path, flags, rates):
     ranks.run(2, command, "fit", *words(source, tmp_path, 2, steps=4, data__train_files=CHATS), *flags)
     assert logged(tmp_path, "learning_rate") == pytest.approx([0.01 * rate for rate in rates])
@@ -286,6 +288,7 @@ def with_modules_in(folder, function, *flags):
         return function(*flags)
 
 
+@pytest.mark.exhaustive
 def test_a_models_own_code_runs_only_when_it_is_trusted(source, tmp_path):
     own = shutil.copytree(source, tmp_path / "own")
     (own / "own.py").write_text(OWN_CODE)
@@ -362,6 +365,7 @@ def test_settings_in_dicts_are_merged_with_yaml_and_a_checkpoints(source, tmp_pa
         {"init_lora_weights": "pissa"},
     ],
 )
+@pytest.mark.abridged
 def test_a_merged_export_computes_what_was_trained(source, tmp_path, lora):
     settings = {"data__train_files": CHATS, "model__lora": lora, "trainer__strategy": strategy(fsdp=True)}
     ranks.run(2, command, "fit", *words(source, tmp_path, 2, model__learning_rate=0.5, **settings))

@@ -1,14 +1,13 @@
 """What a raw record means: its documents, and which parts of them are targets."""
 
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from lightning_seqpar.recipes.data.columns import MARKS, SYSTEM, TOKEN_MASKS, TOOLS, VERDICTS, Fields
 from lightning_seqpar.recipes.data.messages import Message, message, read_messages, read_tools
 from lightning_seqpar.recipes.data.pretokenized import read_tokens
-from lightning_seqpar.recipes.data.tables import Cells
+from lightning_seqpar.recipes.data.raw_record import Record
 from lightning_seqpar.recipes.data.template import Chat, Template
 from lightning_seqpar.recipes.data.tokenizing import Document, Encoder, Tokens
 from lightning_seqpar.recipes.data.turns import Turns
@@ -18,12 +17,10 @@ from lightning_seqpar.recipes.data.values import (
     as_nested,
     as_text,
     common_start,
-    field_key,
     is_empty,
 )
 
 _NAME_THE_FIELDS = "Set `text_field`, `prompt_field` and `completion_field`, or `messages_field` to the ones to use."
-_MESSAGES_AS_JSON = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:\s*".*"(?!\1)(role|content)"\s*:', re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -43,40 +40,6 @@ class Example(NamedTuple):
     rejected: Sequence[Document] = ()
 
 
-class _Record:
-    """Its fields by key. It remembers which were asked for, so that the others can be reported."""
-
-    def __init__(self, raw: dict[str, Any]) -> None:
-        self.names = list(raw)
-        self.values = {field_key(name): value for name, value in raw.items()}
-        if isinstance(raw, Cells):
-            lists = [
-                key
-                for key in ("prompt", "completion", "chosen", "rejected")
-                if _MESSAGES_AS_JSON.match(self.values.get(key, ""))
-            ]
-            self.values |= {key: as_nested(self.values[key], key) for key in lists}
-        self.used: set[str] = set()
-        # What both answers of a preference pair started with.
-        self.prompt: str | list[Message] | None = None
-
-    def find(self, keys: Iterable[str]) -> str | None:
-        return next((key for key in keys if not is_empty(self.values.get(key))), None)
-
-    def has(self, keys: Iterable[str]) -> bool:
-        return not self.values.keys().isdisjoint(keys)
-
-    def take(self, key: str | None) -> Any:
-        if key is None:
-            return None
-        self.used.add(key)
-        return self.values.get(key)
-
-    def text(self, keys: Iterable[str]) -> str:
-        key = self.find(keys) or next((key for key in keys if key in self.values), None)
-        return as_text(self.take(key), key)
-
-
 class Renderer:
     """Turns records into examples. After each, `notes` holds warnings, with `{}` where a count of records belongs."""
 
@@ -93,7 +56,7 @@ class Renderer:
         if isinstance(raw, str) and not self.purpose.pairs:
             example = Example([Document(raw)] if raw.strip() else [])
         else:
-            record = _Record({"text": raw} if isinstance(raw, str) else raw)
+            record = Record({"text": raw} if isinstance(raw, str) else raw)
             example = self._pair(record) if self.purpose.pairs else Example(self._documents(record))
             is_excluded = not self.purpose.predicting and self._is_excluded(record, example)
             self.seen |= dict.fromkeys(record.values)
@@ -106,7 +69,7 @@ class Renderer:
             return None
         return example
 
-    def _is_excluded(self, record: _Record, example: Example) -> bool:
+    def _is_excluded(self, record: Record, example: Example) -> bool:
         marks = {key: as_mark(record.take(key)) for key in MARKS if key not in record.used and record.find([key])}
         for key in (key for key, mark in marks.items() if mark not in (0, 1)):
             self.notes.add(f"The `{key}` of {{}} is neither 0 nor 1, and is ignored.")
@@ -119,7 +82,7 @@ class Renderer:
             self.notes.add("The `label` of {} is 0, and they are trained on. To skip a record, make it false.")
         return verdict is False or 0 in marks.values()
 
-    def _documents(self, record: _Record) -> Sequence[Document | Tokens]:
+    def _documents(self, record: Record) -> Sequence[Document | Tokens]:
         fields, predicting = self.fields, self.purpose.predicting
         has_tokens = record.find(fields.tokens)
         if has_tokens and record.find(TOKEN_MASKS):
@@ -163,13 +126,13 @@ class Renderer:
             "Set `prompt_field` and `completion_field`."
         )
 
-    def _tokens(self, record: _Record) -> list[Tokens]:
+    def _tokens(self, record: Record) -> list[Tokens]:
         documents = read_tokens(record.take, len(self.tokenizer))
         if self.purpose.predicting and len(documents) > 1:
             raise DataError("holds several packed documents. To predict, store each as a record of its own.")
         return [each for each in documents if self.purpose.predicting or each.targets[1:].any()]
 
-    def _pair(self, record: _Record) -> Example:
+    def _pair(self, record: Record) -> Example:
         if not (record.has(["chosen"]) and record.has(["rejected"])):
             raise DataError(f"has the fields {record.names}, but DPO needs 'chosen' and 'rejected'.")
         if not (record.find(["chosen"]) and record.find(["rejected"])):
@@ -177,7 +140,7 @@ class Renderer:
         self._separate_prompt(record)
         return Example(self._answer(record, record.take("chosen")), self._answer(record, record.take("rejected")))
 
-    def _separate_prompt(self, record: _Record) -> None:
+    def _separate_prompt(self, record: Record) -> None:
         """If the answers of a pair repeat the conversation or the text before them, make that the prompt."""
         names = [name for name in ("chosen", "rejected") if record.find([name])]
         sides = [record.values[name] for name in names]
@@ -201,7 +164,7 @@ class Renderer:
             )
         record.values |= dict(zip(names, sides, strict=True))
 
-    def _before(self, record: _Record, chat: list[Message]) -> list[Message]:
+    def _before(self, record: Record, chat: list[Message]) -> list[Message]:
         """What the record's prompt has beyond a conversation that should repeat it."""
         if (key := record.find(self.fields.prompt)) is None:
             return []
@@ -214,11 +177,11 @@ class Renderer:
             return []
         return missing
 
-    def _prompt(self, record: _Record) -> str | list[Message]:
+    def _prompt(self, record: Record) -> str | list[Message]:
         fields = self.fields
         if record.prompt is not None:
             return record.prompt
-        key = record.find(fields.messages) or record.find(fields.prompt)
+        key = record.find(fields.prompt) or record.find(fields.messages)
         if key and (key in fields.messages or _holds_messages(record.values[key])):
             return read_messages(record.take(key), key)
         is_alpaca = not key and record.has(fields.instruction)
@@ -243,7 +206,7 @@ class Renderer:
         ]
         return [*roles, message("user", _paragraphs(text, given))]
 
-    def _answer(self, record: _Record, answer: Any) -> list[Document]:
+    def _answer(self, record: Record, answer: Any) -> list[Document]:
         """The record's prompt, and then the answer as its targets. If either is messages, both are."""
         prompt = self._prompt(record)
         if isinstance(prompt, str) and not _holds_messages(answer):
@@ -255,7 +218,7 @@ class Renderer:
             return self._chat(record, context + read_messages(answer, "completion"))
         return self._chat(record, context + [message("assistant", as_text(answer, "completion"))] * (answer != ""))
 
-    def _marked(self, record: _Record, messages: list[Message]) -> list[Message]:
+    def _marked(self, record: Record, messages: list[Message]) -> list[Message]:
         """With the record's `loss_mask`, if that has an entry for each message."""
         if not str(record.values.get("loss_mask")).startswith("["):
             return messages
@@ -263,7 +226,7 @@ class Renderer:
             raise DataError(f"has {len(mask)} entries in 'loss_mask' and {len(messages)} messages. Give each one.")
         return [each | {"train": each["train"] and bool(mark)} for each, mark in zip(messages, mask, strict=True)]
 
-    def _chat(self, record: _Record, messages: list[Message]) -> list[Document]:
+    def _chat(self, record: Record, messages: list[Message]) -> list[Document]:
         if not self.tokenizer.chat_template:
             raise DataError(
                 f"is a chat, but the tokenizer '{self.tokenizer.name_or_path}' has no chat template. "
