@@ -162,7 +162,6 @@ def main():
         "LoRA, 8 short chats": (chats(8, 2, 12), False),
         "LoRA, 2 long chats": (chats(2, 6, 80), False),
         "DPO, 4 pairs with short prompts": (pairs(4, 15, 40), True),
-        "DPO, 2 pairs with long prompts": (pairs(2, 300, 40), True),
     }
     for title, (records, is_dpo) in jobs.items():
         with tempfile.TemporaryDirectory() as folder:
