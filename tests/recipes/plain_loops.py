@@ -26,7 +26,8 @@ def turns(tokenizer, messages, first=0):
 def log_probs(model, prompt, answer):
     ids = torch.tensor([prompt + answer])
     logits = model(input_ids=ids, use_cache=False, logits_to_keep=len(answer) + 1).logits[0, :-1]
-    return -F.cross_entropy(logits, torch.tensor(answer), reduction="none")
+    # Over a large vocabulary, torch's fp32 softmax is off by 1e-5 where the model is sure.
+    return -F.cross_entropy(logits.double(), torch.tensor(answer), reduction="none")
 
 
 def load(name, lora=None, kind=transformers.AutoModelForCausalLM, **options):
